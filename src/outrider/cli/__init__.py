@@ -1,0 +1,72 @@
+"""The command line. Each command's module is imported only when that command runs."""
+
+import importlib
+import os
+import sys
+
+import click
+
+from outrider.model.errors import OutriderError
+
+# name: (the module that defines a command of that name, its line in --help)
+_COMMANDS = {
+    "run": ("run", "Run a scenario, or one command."),
+    "status": ("inspect", "Show where a run stands."),
+    "logs": ("inspect", "Print a job's output."),
+    "wait": ("control", "Wait for a run, and exit with its status."),
+    "cancel": ("control", "Stop a run and all its jobs."),
+    "resume": ("control", "Go on with a run whose runner died."),
+    "rerun": ("control", "Repeat the jobs that did not pass."),
+    "report": ("report", "Rebuild a run's reports, and print a summary in Markdown."),
+    "explain": ("explain", "Say whose fault a failure was, from any log."),
+    "slot": ("slot", "Run a command while holding a slot in a pool."),
+    "pools": ("pools", "Show who holds each pool and who waits."),
+    "prepare": ("prepare", "Fetch and build a shared workspace, once."),
+    "import": ("importer", "Turn another tool's files into a scenario."),
+    "schema": ("schema", "Print the JSON Schema of a scenario, for editors."),
+    "doctor": ("doctor", "Check that a cluster is ready."),
+    "gc": ("gc", "Find the jobs of dead runs, and cancel them."),
+}
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        module = importlib.import_module(f"{__name__}.{_COMMANDS[cmd_name][0]}")
+        return next(
+            value for value in vars(module).values() if isinstance(value, click.Command) and value.name == cmd_name
+        )
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in _COMMANDS.items()])
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="outrider")
+def cli() -> None:
+    """Run tests, benchmarks and training on shared, flaky, preemptible clusters."""
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        status = cli.main(prog_name="outrider", standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        status = error.exit_code
+    except OutriderError as error:
+        click.echo(f"outrider: {error}", err=True)
+        status = error.exit_code
+    except click.Abort:  # click's word for Ctrl-C
+        status = 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 141
+    sys.exit(status)

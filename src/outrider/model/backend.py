@@ -1,0 +1,147 @@
+"""The back-end protocol. A back end translates, in batches; it decides nothing.
+
+Every call that leaves the process has a time-out. One that fails raises `InfraError`, which changes nothing:
+the caller backs off and calls again.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import ClassVar, Literal
+
+from outrider.model.facts import Ending, Fact
+from outrider.model.plan import Cluster, Frozen, Job
+from outrider.model.records import StopReason
+
+LEASE_FILE = "lease"
+
+
+class RunContext(Frozen):
+    id: str  # ten hex digits
+    folder: Path  # absolute; the runner rewrites LEASE_FILE in it every few seconds
+    source_folder: Path  # the scenario's
+    lease: float | None  # how long jobs may outlive the last sign of the runner
+
+
+class Attempt(Frozen):
+    name: str  # unique, a DNS label, and the same in every process that computes it
+    job: Job
+    number: int
+    folder: Path  # in the run folder, for LOG_FILE and OUTPUTS_FOLDER; whoever writes there first creates it
+    time_limit: float | None  # the job's, cut to what is left of `total_time_limit`
+    avoid: tuple[str, ...] = ()  # nodes to keep off, worst first; drop from the end until the job fits
+    id: str | None = None
+
+
+class Sighting(Frozen):
+    """A job as the scheduler shows it, whoever submitted it."""
+
+    id: str
+    phase: Literal["queued", "placed", "running", "ending", "gone"]
+    name: str = ""
+    reason: str = ""  # why it waits
+    ending: Ending | None = None  # once it is gone
+    run_id: str | None = None  # where a run of Outrider's submitted it
+    run_folder: str | None = None
+    run_host: str | None = None  # the machine on which that folder lies
+
+
+class Checkup(Frozen):
+    """One line of `outrider doctor`."""
+
+    subject: str
+    status: Literal["ok", "warning", "problem"]
+    detail: str
+    fix: str = ""
+
+
+class Session(ABC):
+    """One run's dealings with one cluster. `poll` and `renew` overlap the other calls; those come one at a time."""
+
+    @abstractmethod
+    def describe(self, attempts: Sequence[Attempt]) -> str:
+        """Exactly what `submit` would send, less inherited values. Contacts nothing and writes nothing."""
+
+    @abstractmethod
+    async def open(self, adopted: Sequence[Attempt]) -> None:
+        """Get ready, and take over the attempts that an earlier owner left live. May be called again if it fails.
+
+        For one whose `id` is None, `poll` must sooner or later say `Accepted` or `Deferred`.
+        """
+
+    @abstractmethod
+    async def submit(self, attempts: Sequence[Attempt]) -> list[Fact]:
+        """Say `Accepted`, `Deferred` or `Rejected` for each; leave out one that is in doubt, for `poll` to settle.
+
+        Raise only if none of them can have reached the scheduler.
+        """
+
+    @abstractmethod
+    async def poll(self) -> list[Fact]:
+        """Wait, at the back end's own pace, and return what is new. Every accepted attempt ends in `Gone`."""
+
+    @abstractmethod
+    async def cancel(self, attempts: Sequence[Attempt], reason: StopReason) -> None:
+        """Ask for them to stop, without waiting. It is repeated until they are gone."""
+
+    async def avoid(self, attempts: Sequence[Attempt]) -> None:  # noqa: B027
+        """Apply a new `avoid` to queued attempts, where the scheduler allows that."""
+
+    async def renew(self) -> None:  # noqa: B027
+        """Extend the lease of the live attempts, where nodes cannot see LEASE_FILE. Called four times per lease."""
+
+    async def forget(self, attempts: Sequence[Attempt]) -> None:  # noqa: B027
+        """Delete what is kept for these attempts, whose end is now in the journal."""
+
+    async def close(self, *, idle: bool) -> None:  # noqa: B027
+        """Let go of connections. If `idle`, nothing of this run is live: sweep up all that it left."""
+
+
+class Backend(ABC):
+    """One cluster. Making one contacts nothing, and raises `InputError` if the cluster's settings are wrong."""
+
+    # Which of OPTIONAL_FEATURES it has.
+    features: ClassVar[frozenset[str]]
+
+    def __init__(self, cluster: Cluster, environ: Mapping[str, str]) -> None:
+        self.cluster = cluster
+        self.environ = environ  # the runner's, with the scenario's secrets; read this, never os.environ
+
+    @property
+    def default_parallel(self) -> int | None:
+        """How many jobs to have live where the user sets no limit. None leaves it to the scheduler."""
+        return None
+
+    def check(self, job: Job) -> None:  # noqa: B027
+        """Raise `InputError` if the job cannot run here as written. Contacts nothing; runs once per job, so is fast."""
+
+    @abstractmethod
+    def session(self, run: RunContext) -> Session: ...
+
+    @abstractmethod
+    async def doctor(self) -> list[Checkup]: ...
+
+    @abstractmethod
+    async def nodes(self, job: Job) -> list[str]:
+        """The nodes that could take such a job, in order, for `each` without `hosts`."""
+
+    @abstractmethod
+    async def find(self, run_id: str | None = None) -> list[Sighting]:
+        """The live jobs of one run, whoever owns them; or, with no run, all that Outrider submitted for this user."""
+
+    @abstractmethod
+    async def inspect(self, ids: Sequence[str]) -> dict[str, Sighting]:
+        """Look up any jobs, by the scheduler's id or name. One that it does not know is left out."""
+
+    @abstractmethod
+    async def stop(self, ids: Sequence[str]) -> None:
+        """Ask for any jobs to stop. One that is unknown or has ended is left alone."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Let go of connections."""
+
+
+# Job keys that a back end may lack, then cluster keys.
+OPTIONAL_JOB_KEYS = ("script", "image", "mounts", "bare", "tasks", "hosts", "exclude", "exclusive")
+OPTIONAL_CLUSTER_KEYS = ("ssh",)
+OPTIONAL_FEATURES = frozenset(OPTIONAL_JOB_KEYS + OPTIONAL_CLUSTER_KEYS)

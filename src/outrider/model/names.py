@@ -1,0 +1,26 @@
+"""Names that are safe for a scheduler or a filesystem, made from the user's free text."""
+
+import re
+
+_NOT_IN_FOLDER = re.compile(r"[^\w.,=+\[\]-]|^[.-]")
+_NOT_IN_LABEL = re.compile(r"[^a-z0-9]+")
+_FOLDER_CHARACTERS = 60  # at four bytes each, with a suffix, still within NAME_MAX
+
+ATTEMPT_PREFIX = "or-"
+
+
+def folder_name(text: str) -> str:
+    """One path component. Different texts may give the same one."""
+    return _NOT_IN_FOLDER.sub("_", text)[:_FOLDER_CHARACTERS] or "_"
+
+
+def attempt_name(run_id: str, job_name: str, job_index: int, number: int) -> str:
+    """Unique, and a DNS label of at most 52 characters, which every scheduler accepts."""
+    label = _NOT_IN_LABEL.sub("-", job_name.lower())[:24].strip("-") or "job"
+    return f"{ATTEMPT_PREFIX}{run_id}-{label}-{job_index}-{number}"
+
+
+def run_id_of(name: str) -> str | None:
+    """The run that a scheduler's job name belongs to, or None if it is not one of Outrider's."""
+    match = re.match(rf"{ATTEMPT_PREFIX}([0-9a-f]{{10}})-", name)
+    return match[1] if match else None

@@ -1,0 +1,171 @@
+"""What the user asked for, checked, merged and expanded. Durations are in seconds, and `None` means no limit.
+
+The journal stores these classes without their defaults, so a default is part of its format: never change one.
+"""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Verdict = Literal["user", "infra", "unclear", "preempted"]
+Outcome = Literal["passed", "failed", "errored", "skipped", "cancelled"]
+
+# A string runs in a shell; a tuple runs as it is.
+CommandLine = str | tuple[str, ...]
+
+
+class Frozen(Struct, frozen=True, omit_defaults=True, gc=False):
+    """Base of the immutable values. They hold no cycles, so the garbage collector can skip them."""
+
+
+class Metric(Frozen):
+    regex: str | None = None  # None: the value comes from `current.metric` or from the job's parser
+    reduce: Literal["last", "min", "max", "mean"] = "last"
+    min: float | None = None
+    max: float | None = None
+
+
+class Rule(Frozen):
+    """One of the user's `[[rules]]`."""
+
+    match: str
+    verdict: Verdict
+    cause: str
+    retries: int | None = None
+    blame_node: bool = False
+
+
+class Mount(Frozen):
+    source: str  # a path, or the name of a claim
+    target: str
+    read_only: bool = False
+    claim: bool = False
+
+
+class Workspace(Frozen):
+    name: str
+    path: str
+    git: str | None = None  # never holds credentials
+    credentials_env: str | None = None  # the variable that carries the URL's "user:password" instead
+    ref: str | None = None
+    copy: str | None = None
+    build: str | None = None
+    timeout: float = 900.0
+    wait_timeout: float = 1200.0
+
+
+class Pool(Frozen):
+    name: str
+    size: int
+    store: str | None = None  # None: this user's state folder
+
+
+class Cluster(Frozen):
+    name: str
+    backend: str
+    storage: str | None = None
+    ssh: str | None = None
+    poll_interval: float | None = None
+    failure_domains: tuple[tuple[str, ...], ...] = ()
+    stop_timeout: float = 300.0  # how long a job may take to leave the scheduler once it has ended or been stopped
+    outage_timeout: float = 900.0  # how long submits may keep failing
+    options: dict[str, Any] = {}  # the cluster's table named after its back end
+
+
+class Job(Frozen, kw_only=True):
+    name: str  # "unit[suite=core]"
+    group: str  # "unit": the table that it was expanded from
+    cluster: str
+    row: dict[str, str] = {}  # its matrix values
+
+    command: CommandLine | None = None
+    script: str | None = None  # the text of the batch script, in place of `command`
+    setup: CommandLine | None = None
+    preflight: CommandLine | None = None
+    env: dict[str, str] = {}  # includes the matrix values, OUTRIDER_INDEX and OUTRIDER_COUNT
+    pass_env: tuple[str, ...] = ()
+    cwd: str | None = None  # as written; a relative one starts at the workspace, else at the scenario's folder
+    workspace: Workspace | None = None
+
+    image: str | None = None
+    mounts: tuple[Mount, ...] = ()
+    bare: bool = False
+
+    nodes: int = 1
+    gpus: int = 0
+    cpus: int | None = None
+    memory: int | None = None  # bytes
+    tasks: int | None = None
+    exclusive: bool = False
+    hosts: tuple[str, ...] = ()  # the nodes that it may use; as many as `nodes` pins it
+    exclude: tuple[str, ...] = ()
+    each: str | None = None  # "node", "pair", "all-pairs" or a group size, where `each` made this job
+
+    # Each entry is the name of a job or of a whole group.
+    needs: tuple[str, ...] = ()
+    after: tuple[str, ...] = ()
+    after_start: tuple[str, ...] = ()
+    stop_after: tuple[str, ...] = ()
+    delay: float = 0.0
+
+    time_limit: float | None = None
+    total_time_limit: float | None = None
+    stall_timeout: float | None = None
+
+    pool: str | None = None
+    pool_units: int = 1
+    slot_timeout: float | None = None
+    queue_timeout: float | None = None
+    on_no_capacity: Literal["error", "skip"] = "error"
+
+    retries: int = 3
+    retry_delay: float = 10.0
+    resumable: bool = False
+    attempts_without_progress: int = 5
+    checkpoint_dir: str | None = None
+    done_when: CommandLine | None = None
+    notice_before: float | None = None
+    notice_signal: str | None = None  # "SIGUSR1"
+
+    metrics: dict[str, Metric] = {}
+    parser: Literal["nccl"] | None = None
+    junit: tuple[str, ...] = ()  # glob patterns in the output folder
+
+    native: dict[str, Any] = {}  # the table named after its cluster's back end, merged over the cluster's
+
+    @property
+    def pinned(self) -> bool:
+        return len(self.hosts) == self.nodes
+
+    @property
+    def judged_on_output(self) -> bool:
+        """Whether exit 0 is not enough to pass, so that the whole log has to be read."""
+        return bool(self.metrics or self.parser)
+
+
+class Source(Frozen):
+    """Where a plan came from, so that `rerun` can read it again."""
+
+    folder: str  # the scenario's folder, or the working directory where there is no file
+    path: str | None = None
+    cluster: str | None = None
+    overrides: tuple[str, ...] = ()  # each "KEY=VALUE"
+    patterns: tuple[str, ...] = ()
+
+
+class Plan(Frozen, kw_only=True):
+    name: str
+    source: Source
+    jobs: tuple[Job, ...]
+    clusters: dict[str, Cluster]  # only those that a job uses
+    pools: dict[str, Pool] = {}  # likewise
+    rules: tuple[Rule, ...] = ()
+    max_parallel: int | None = None
+    max_failures: int | None = None
+    orphan_grace: float | None = 120.0
+    lease_margin: float = 300.0
+    surveys: dict[str, tuple[str, ...]] = {}  # by group: every host that its `each` was to cover
+
+    @property
+    def lease(self) -> float | None:
+        return None if self.orphan_grace is None else self.orphan_grace + self.lease_margin

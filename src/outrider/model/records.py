@@ -1,0 +1,123 @@
+"""What the journal holds: the facts that mattered, and each decision. `RunState.apply` gives them their meaning."""
+
+from typing import Literal
+
+from outrider.model.facts import Fact
+from outrider.model.plan import Frozen, Outcome, Plan, Verdict
+
+StopReason = Literal["cancelled", "orphaned", "stop-after", "queue-timeout", "time-limit"]
+
+# "orphaned" stops the jobs but leaves the run open for a later `resume`.
+HaltReason = Literal["signal", "cancel", "max-failures", "orphaned"]
+
+
+class Judgement(Frozen):
+    """The diagnosis of one attempt."""
+
+    verdict: Verdict | None = None  # None: it passed
+    cause: str | None = None  # "gpu-ecc"; "time-limit" whenever the job's own limit ended it
+    explanation: str = ""  # one line for a person
+    evidence: str = ""  # the deciding line, or the scheduler's words
+    line: int | None = None  # where the evidence stands in the log
+    blamed: tuple[str, ...] = ()  # the nodes at fault
+    retries: int | None = None  # a rule's own budget for this cause
+    metrics: dict[str, float] = {}
+    curve: tuple[tuple[int, float], ...] = ()  # bus bandwidth in GB/s by message size in bytes
+
+
+class Decision(Frozen, tag=True, tag_field="is"):
+    pass
+
+
+class Planned(Decision):
+    """Opens a run, or opens it again for `rerun`."""
+
+    run_id: str
+    plan: Plan
+    again: tuple[str, ...] = ()  # ended jobs that start afresh
+    passed_env: tuple[str, ...] = ()  # the names in `pass_env` that had a value
+
+
+class Held(Decision):
+    """The job waits, for a reason that its dependencies do not show."""
+
+    job: str
+    reason: str
+    until: float | None = None
+
+
+class Submitting(Decision):
+    """The intent to submit the job's next attempt. It is on disk before the scheduler hears of it."""
+
+    job: str
+    avoid: tuple[str, ...] = ()
+
+
+class Stopping(Decision):
+    attempt: str
+    reason: StopReason
+
+
+class Judged(Decision):
+    attempt: str
+    judgement: Judgement
+
+
+class Stuck(Decision):
+    """We gave up waiting for the scheduler to let the attempt go. It keeps its slot."""
+
+    attempt: str
+
+
+class Concluded(Decision):
+    job: str
+    outcome: Outcome
+    reason: str | None = None
+
+
+class Blamed(Decision):
+    nodes: tuple[str, ...]
+    cause: str
+
+
+class Pardoned(Decision):
+    """The cause showed on too many nodes to be the fault of any."""
+
+    cause: str
+
+
+class Halting(Decision):
+    reason: HaltReason
+    signal: int | None = None
+
+
+class Resumed(Decision):
+    """A new owner goes on with the run."""
+
+
+class Closed(Decision):
+    exit_code: int
+
+
+Record = (
+    Fact
+    | Planned
+    | Held
+    | Submitting
+    | Stopping
+    | Judged
+    | Stuck
+    | Concluded
+    | Blamed
+    | Pardoned
+    | Halting
+    | Resumed
+    | Closed
+)
+
+
+class Entry(Frozen, array_like=True):
+    """The records of one step of the core. They reach the disk together or not at all."""
+
+    at: float
+    records: list[Record]

@@ -1,0 +1,236 @@
+"""The state of a run, as a fold over its records. The core and every report read this one fold."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Literal, assert_never
+
+from msgspec import Struct
+
+from outrider.model import facts, records
+from outrider.model.facts import Ending, NodeExit
+from outrider.model.names import attempt_name, folder_name
+from outrider.model.plan import Job, Outcome, Plan
+from outrider.model.records import Entry, Halting, Judgement, Planned, Record, StopReason
+
+Phase = Literal["waiting", "queued", "running", "ending"] | Outcome
+
+LOG_FILE = "output.log"
+OUTPUTS_FOLDER = "outputs"
+CHECKPOINTS_FOLDER = "checkpoints"
+
+
+class AttemptState(Struct, gc=False):
+    """Times are epoch seconds, in order, and `None` until they happen."""
+
+    name: str
+    job: str
+    number: int
+    folder: str  # relative to the run folder; holds LOG_FILE and OUTPUTS_FOLDER
+    submitted: float
+    avoid: tuple[str, ...] = ()
+    id: str | None = None  # None while the submit is in doubt
+    nodes: tuple[str, ...] = ()
+    placed: float | None = None
+    started: float | None = None
+    saved: float | None = None  # its last checkpoint
+    ended: float | None = None
+    exits: tuple[NodeExit, ...] = ()
+    ending: Ending | None = None  # set once it is gone
+    stop: StopReason | None = None
+    stuck: bool = False
+    judgement: Judgement | None = None  # stays None for a plain pass, and where we stopped it
+
+    @property
+    def log(self) -> str:
+        return f"{self.folder}/{LOG_FILE}"
+
+    @property
+    def exit_code(self) -> int | None:
+        """The status of the rank that failed first, else the scheduler's."""
+        failed = [record for record in self.exits if record.code]
+        if failed:
+            return min(failed, key=lambda record: (not record.first, record.stopped is not None)).code
+        if self.exits and all(record.code == 0 for record in self.exits):
+            return 0
+        return self.ending.exit_code if self.ending else None
+
+    @property
+    def running_time(self) -> float:
+        return 0.0 if self.started is None or self.ended is None else self.ended - self.started
+
+
+class JobState(Struct, gc=False):
+    job: Job
+    index: int
+    folder: str  # relative to the run folder
+    attempts: list[AttemptState] = []
+    earlier_attempts: int = 0  # how many came before the latest `rerun`; they count against no budget
+    phase: Phase = "waiting"
+    waiting_for: str | None = None  # a slot, a retry, the scheduler's reason; None for its dependencies or its turn
+    not_before: float | None = None
+    outcome: Outcome | None = None
+    reason: str | None = None
+    concluded: float | None = None
+
+    @property
+    def recent_attempts(self) -> list[AttemptState]:
+        return self.attempts[self.earlier_attempts :]
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        judgement = self.attempts[-1].judgement if self.attempts else None
+        return judgement.metrics if judgement else {}
+
+
+class RunState:
+    def __init__(self, planned: Planned, at: float) -> None:
+        self.run_id = planned.run_id
+        self.plan: Plan = planned.plan
+        self.passed_env = planned.passed_env
+        self.began = at
+        self.updated = at
+        self.jobs: dict[str, JobState] = {}
+        self.attempts: dict[str, AttemptState] = {}
+        self.live: dict[str, AttemptState] = {}  # submitted, and neither gone nor given up as stuck
+        self.counts: Counter[Phase] = Counter()
+        self.blamed: dict[str, str] = {}  # node: cause, oldest first
+        self.pardoned: set[str] = set()
+        self.halting: Halting | None = None
+        self.exit_code: int | None = None  # set once the run is over
+        self._folders: set[str] = set()
+        self._plan(planned)
+
+    @classmethod
+    def replay(cls, entries: Iterable[Entry]) -> "RunState | None":
+        state = None
+        for entry in entries:
+            for record in entry.records:
+                if state is not None:
+                    state.apply(record, entry.at)
+                elif isinstance(record, Planned):
+                    state = cls(record, entry.at)
+        return state
+
+    def next_attempt(self, job: JobState, at: float, avoid: tuple[str, ...] = ()) -> AttemptState:
+        """The attempt that a `Submitting` would add."""
+        number = len(job.attempts) + 1
+        name = attempt_name(self.run_id, job.job.name, job.index, number)
+        return AttemptState(name, job.job.name, number, f"{job.folder}/{number}", at, avoid)
+
+    def apply(self, record: Record, at: float) -> None:
+        self.updated = at
+        if isinstance(record, facts.AttemptFact):
+            self._learn(record, at)
+            return
+        match record:
+            case records.Submitting():
+                job = self.jobs[record.job]
+                attempt = self.next_attempt(job, at, record.avoid)
+                job.attempts.append(attempt)
+                job.not_before = None
+                self.attempts[attempt.name] = self.live[attempt.name] = attempt
+                self._enter(job, "queued")
+            case records.Concluded():
+                job = self.jobs[record.job]
+                job.outcome, job.reason, job.concluded = record.outcome, record.reason, at
+                self._enter(job, record.outcome)
+            case records.Held():
+                job = self.jobs[record.job]
+                job.not_before = record.until
+                self._enter(job, "waiting", record.reason)
+            case records.Judged():
+                self.attempts[record.attempt].judgement = record.judgement
+            case records.Stopping():
+                attempt = self.attempts[record.attempt]
+                attempt.stop = record.reason
+                self._enter(self.jobs[attempt.job], "ending")
+            case records.Stuck():
+                self.live.pop(record.attempt).stuck = True
+            case records.Blamed():
+                self.blamed.update(dict.fromkeys(record.nodes, record.cause))
+            case records.Pardoned():
+                self.pardoned.add(record.cause)
+                self.blamed = {node: cause for node, cause in self.blamed.items() if cause != record.cause}
+            case records.Halting():
+                self.halting = record
+            case records.Resumed():
+                if self.halting and self.halting.reason == "orphaned":
+                    self.halting = None
+            case records.Closed():
+                self.exit_code = record.exit_code
+            case records.Planned():
+                self._plan(record)
+            case _:
+                assert_never(record)
+
+    def _learn(self, fact: facts.Fact, now: float) -> None:
+        attempt = self.attempts[fact.attempt]
+        job = self.jobs[attempt.job]
+        match fact:
+            case facts.Accepted():
+                attempt.id = fact.id
+            case facts.Placed() | facts.Started():
+                attempt.nodes = fact.nodes or attempt.nodes
+                moment = _in_order(attempt, fact.at, now)
+                if attempt.placed is None:
+                    attempt.placed = moment
+                if attempt.started is None and isinstance(fact, facts.Started):
+                    attempt.started = moment
+                if job.phase == "queued":
+                    self._enter(job, "running")
+            case facts.Finished() | facts.Gone():
+                attempt.exits = attempt.exits or fact.exits
+                if len(attempt.nodes) < job.job.nodes:
+                    by_rank = {record.rank: record.node for record in attempt.exits}
+                    attempt.nodes = tuple(by_rank[rank] for rank in sorted(by_rank)) or attempt.nodes
+                if attempt.ended is None:
+                    attempt.ended = _in_order(attempt, fact.at, now)
+                if isinstance(fact, facts.Gone):
+                    attempt.ending = fact.ending
+                    attempt.stuck = False
+                    self.live.pop(attempt.name, None)
+                self._enter(job, "ending")
+            case facts.Saved():
+                attempt.saved = _in_order(attempt, fact.at, now)
+            case facts.Queued():
+                job.waiting_for = fact.reason
+            case facts.Deferred() | facts.Rejected():
+                job.attempts.pop()  # only an accepted submit is an attempt
+                del self.attempts[attempt.name], self.live[attempt.name]
+                self._enter(job, "waiting", fact.reason)
+            case _:
+                assert_never(fact)
+
+    def _enter(self, job: JobState, phase: Phase, waiting_for: str | None = None) -> None:
+        phase = job.outcome or phase
+        self.counts[job.phase] -= 1
+        self.counts[phase] += 1
+        job.phase, job.waiting_for = phase, waiting_for
+
+    def _plan(self, planned: Planned) -> None:
+        self.plan, self.passed_env = planned.plan, planned.passed_env
+        self.halting = self.exit_code = None
+        self.blamed, self.pardoned = {}, set()
+        again = set(planned.again)
+        for job in planned.plan.jobs:
+            known = self.jobs.get(job.name)
+            if known is None:
+                self.jobs[job.name] = JobState(job, len(self.jobs), self._new_folder(job.name))
+                self.counts["waiting"] += 1
+            elif job.name in again:
+                known.job, known.earlier_attempts = job, len(known.attempts)
+                known.outcome = known.reason = known.concluded = known.not_before = None
+                self._enter(known, "waiting")
+
+    def _new_folder(self, job_name: str) -> str:
+        name = folder_name(job_name)
+        if name.casefold() in self._folders:  # some filesystems ignore case
+            name = f"{name}~{len(self.jobs)}"
+        self._folders.add(name.casefold())
+        return f"jobs/{name}"
+
+
+def _in_order(attempt: AttemptState, claimed: float | None, now: float) -> float:
+    """Another machine's clock is believed only between the attempt's last step and now."""
+    earliest = attempt.started or attempt.placed or attempt.submitted
+    return max(earliest, now if claimed is None else min(claimed, now))
