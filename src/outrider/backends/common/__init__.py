@@ -1,0 +1,1 @@
+"""What the back ends share: describing an attempt to the node, shipping the node, and hearing from it."""

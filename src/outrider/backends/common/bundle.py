@@ -1,0 +1,61 @@
+"""The node package, packed to travel with a job. It is `outrider_node` at the other end."""
+
+import base64
+import functools
+import hashlib
+import io
+import os
+import tempfile
+import zipfile
+from collections.abc import Collection
+from pathlib import Path
+
+from outrider import node
+
+PACKAGE = "outrider_node"
+
+NO_PYTHON_ADVICE = (
+    "found no python3 (3.8 or later) where the job runs; add one, or set `bare = true` to run without the node agent"
+)
+
+
+@functools.cache
+def sources() -> dict[str, bytes]:
+    """By path inside the package."""
+    root = Path(node.__file__).parent
+    return {path.relative_to(root).as_posix(): path.read_bytes() for path in sorted(root.rglob("*.py"))}
+
+
+def version() -> str:
+    """Changes with the code, so that a resumed run never swaps the agent under a live job."""
+    return hashlib.sha256(repr(sources()).encode()).hexdigest()[:12]
+
+
+def install(parent: Path) -> Path:
+    """Copy the package under `parent`, once, and return the folder to put on `sys.path`.
+
+    Plain files start faster than an archive, since Python caches their byte code.
+    """
+    folder = parent / f"node-{version()}"
+    if not folder.exists():
+        draft = Path(tempfile.mkdtemp(prefix=".node-", dir=parent))
+        draft.chmod(0o755)
+        for name, source in sources().items():
+            (draft / PACKAGE / name).parent.mkdir(parents=True, exist_ok=True)
+            (draft / PACKAGE / name).write_bytes(source)
+        os.rename(draft, folder)
+    return folder
+
+
+def archive(without: Collection[str] = ()) -> bytes:
+    """A zip that works as an entry of `sys.path`, and is the same for the same code. `without` names files."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as packed:
+        for name, source in sources().items():
+            if name not in without:
+                packed.writestr(zipfile.ZipInfo(f"{PACKAGE}/{name}"), source, zipfile.ZIP_DEFLATED, 9)
+    return buffer.getvalue()
+
+
+def archive_text(without: Collection[str] = ()) -> str:
+    return base64.b64encode(archive(without)).decode()

@@ -1,0 +1,83 @@
+"""An attempt, in the form that the node agent reads (`node.launch.Launch`)."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import PurePosixPath
+from typing import Any
+
+import msgspec
+
+from outrider.model.backend import Attempt, RunContext
+from outrider.model.plan import Cluster, Job
+from outrider.model.state import CHECKPOINTS_FOLDER, OUTPUTS_FOLDER
+from outrider.node.launch import Launch
+
+CLAIM_FILE = "claim"
+CONTROL_FILE = "control.json"
+
+_FROM_JOB = (
+    *("command", "script", "setup", "preflight", "done_when", "env", "cwd", "image", "nodes", "tasks", "gpus"),
+    *("stall_timeout", "resumable", "notice_before", "notice_signal"),
+)
+
+
+def launch_for(
+    attempt: Attempt, run: RunContext, cluster: Cluster, *, job_folder: str, home: str | None, **more: Any
+) -> dict[str, Any]:
+    """`job_folder` holds the job's checkpoints and each attempt's outputs, and `home` the scenario's files.
+
+    Both are paths as the node sees them. `more` sets or overrides any field of `Launch`.
+    """
+    job = attempt.job
+    checkpoints = os.path.join(home or job_folder, job.checkpoint_dir) if job.checkpoint_dir else None
+    fields = {
+        **{name: getattr(job, name) for name in _FROM_JOB},
+        "name": attempt.name,
+        "job": job.name,
+        "number": attempt.number,
+        "run_folder": str(run.folder),
+        "output_dir": f"{job_folder}/{attempt.number}/{OUTPUTS_FOLDER}",
+        "checkpoint_dir": checkpoints or f"{job_folder}/{CHECKPOINTS_FOLDER}",
+        "attempts_dir": job_folder,
+        "home": home,
+        "workspace": job.workspace and msgspec.structs.asdict(job.workspace),
+        "time_limit": attempt.time_limit,
+        "failure_domains": cluster.failure_domains,
+        "lease": run.lease,
+        **more,
+    }
+    return {name: value for name, value in fields.items() if value != getattr(Launch, name, None)}
+
+
+def stored_job_folder(storage: str, attempt: Attempt, run: RunContext) -> str:
+    """The job's folder under a cluster's `storage`."""
+    return str(PurePosixPath(storage, run.id, attempt.folder.parent.name))
+
+
+def link_outputs(attempt: Attempt, output_dir: str) -> None:
+    """Make outputs that lie in `storage` show in the attempt's folder, where the reports look for them."""
+    link = attempt.folder / OUTPUTS_FOLDER
+    if str(link) != output_dir and not link.is_symlink():
+        link.symlink_to(output_dir)
+
+
+def passed_environment(job: Job, environ: Mapping[str, str]) -> dict[str, str]:
+    """The inherited values that travel where the whole environment does not. Never write them to the run folder."""
+    return {name: environ[name] for name in job.pass_env if name in environ}
+
+
+def bare_arguments(job: Job) -> list[str]:
+    """The command of a `bare` job, for an image that may have no bash."""
+    if not isinstance(job.command, str):
+        return list(job.command or ())
+    pick_shell = 'if command -v bash >/dev/null; then exec bash -e -o pipefail -c "$1"; else exec sh -e -c "$1"; fi'
+    return ["/bin/sh", "-c", pick_shell, "sh", job.command]
+
+
+def affordable_avoid(job: Job, avoid: Sequence[str], usable: Iterable[str]) -> tuple[str, ...]:
+    """The start of `avoid` that still leaves the job room, among the `usable` nodes that could run it."""
+    candidates = set(usable).difference(job.exclude)
+    if job.hosts:
+        candidates.intersection_update(job.hosts)
+    spare = max(0, len(candidates) - job.nodes)
+    return tuple(node for node in avoid if node in candidates)[:spare]

@@ -1,0 +1,127 @@
+"""The runner's end of `node.outbox`: agents' messages in, facts out."""
+
+import base64
+import json
+import logging
+import os
+import zlib
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from outrider.model.backend import Attempt
+from outrider.model.facts import Ending, Fact, Finished, Gone, NodeExit, Placed, Saved, Started
+from outrider.model.state import OUTPUTS_FOLDER
+from outrider.node.outbox import stream_marker
+
+log = logging.getLogger("outrider.backends")
+
+Message = dict[str, Any]
+
+
+class Testimony:
+    """All that the agents of one attempt have said. Hearing a message twice is harmless."""
+
+    def __init__(self, attempt: Attempt, agents: int) -> None:
+        self.attempt = attempt
+        self._agents = agents
+        self._exits: dict[str, NodeExit] = {}
+        self._last_exit: float | None = None
+        self._pieces: dict[tuple[str, str], dict[int, str]] = {}
+
+    @property
+    def exits(self) -> tuple[NodeExit, ...]:
+        return tuple(sorted(self._exits.values(), key=lambda record: record.rank))
+
+    @property
+    def finished(self) -> bool:
+        return len(self._exits) >= self._agents
+
+    @property
+    def holds_things_up(self) -> bool:
+        """Whether a verdict, a retry or a slot now waits for the scheduler's word, so that asking soon is worth it."""
+        job = self.attempt.job
+        failed = not all(record.clean for record in self._exits.values())
+        return failed or (self.finished and (job.judged_on_output or job.pool is not None))
+
+    def hear(self, message: Message) -> list[Fact]:
+        name, at = self.attempt.name, message.get("at")
+        try:
+            match message["kind"]:
+                case "placed":
+                    return [Placed(name, tuple(message["nodes"]), at)]
+                case "started":
+                    return [Started(name, tuple(message["nodes"]), at)]
+                case "saved":
+                    return [Saved(name, at)]
+                case "file":
+                    self._take_piece(message)
+                case "exit" if message["member"] not in self._exits:
+                    self._exits[message["member"]] = _exit_record(message["exit"])
+                    self._last_exit = at
+                    if self.finished:
+                        return [Finished(name, self.exits, at)]
+        except (KeyError, TypeError, ValueError, OSError, zlib.error) as error:
+            log.warning("ignoring a damaged message from %s: %r", self.attempt.job.name, error)
+        return []
+
+    def gone(self, ending: Ending, at: float | None = None) -> Gone:
+        return Gone(self.attempt.name, ending, () if self.finished else self.exits, at)
+
+    def _take_piece(self, message: Message) -> None:
+        key = (message["member"], message["path"])
+        pieces = self._pieces.setdefault(key, {})
+        pieces[message["piece"]] = message["data"]
+        if len(pieces) < message["pieces"]:
+            return
+        del self._pieces[key]
+        outputs = self.attempt.folder / OUTPUTS_FOLDER
+        target = Path(os.path.normpath(outputs / message["path"]))
+        if not target.is_relative_to(outputs):
+            raise ValueError(f"{message['path']!r} lies outside the output folder")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_bytes(zlib.decompress(b"".join(base64.b64decode(pieces[index]) for index in sorted(pieces))))
+
+
+def _exit_record(fields: Message) -> NodeExit:
+    # A name that is not valid Unicode can reach a message, and could not be written to the journal.
+    if "message" in fields:
+        fields = {**fields, "message": fields["message"].encode(errors="replace").decode()}
+    return msgspec.convert(fields, NodeExit)
+
+
+class Inbox:
+    """The folder that `FolderOutbox` writes to. A message stays until its attempt is forgotten, so a resume sees it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._read: dict[str, int] = {}  # file name: inode, which changes when a message is sent again
+
+    def take(self) -> list[Message]:
+        """The new messages, each attempt's in order. Costs one listing."""
+        messages = []
+        with os.scandir(self.folder) as entries:
+            for entry in entries:
+                if not entry.name.startswith(".") and self._read.get(entry.name) != entry.inode():
+                    with suppress(OSError, ValueError):  # next time, then
+                        messages.append(json.loads(Path(entry.path).read_bytes()))
+                        self._read[entry.name] = entry.inode()
+        return sorted(messages, key=lambda message: ("placed", "started", "saved", "exit").index(message["kind"]))
+
+    def discard(self, attempts: Iterable[str]) -> None:
+        forgotten = set(attempts)
+        for name in [name for name in self._read if name.partition(".")[0] in forgotten]:
+            del self._read[name]
+            (self.folder / name).unlink(missing_ok=True)
+
+
+def split_line(line: bytes, attempt: str) -> tuple[bytes, Message | None]:
+    """Take a `StreamOutbox` message out of one whole line of a log. What comes before it is the job's output."""
+    output, marker, rest = line.partition(stream_marker(attempt))
+    if marker:
+        with suppress(ValueError):
+            return output, json.loads(rest)
+    return line, None

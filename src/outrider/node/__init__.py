@@ -1,0 +1,6 @@
+"""Runs beside the job: claim, lease, notice, stall watch, workspace, exit record.
+
+It travels with the job, so it needs only the standard library of Python 3.8, and imports its own modules
+relatively, to work under any package name. It starts once per job, so it avoids `typing`, `dataclasses` and
+`pathlib`, whose imports would double that cost.
+"""

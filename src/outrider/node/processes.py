@@ -1,0 +1,143 @@
+"""Starting a job's processes, and finding all of them again, even those that left its process group."""
+
+from __future__ import annotations
+
+import functools
+import os
+import signal
+import subprocess
+import time
+from contextlib import suppress
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Mapping, Sequence
+
+# In the environment of every process of a job, as "ATTEMPT/MEMBER".
+MARK_VARIABLE = "OUTRIDER_LAUNCH"
+
+_PIDS_CANNOT_WRAP_WITHIN = 1.0  # seconds
+
+
+def arguments_for(command: str | Sequence[str], search_path: str) -> list[str]:
+    return [*_shell(search_path), command] if isinstance(command, str) else list(command)
+
+
+@functools.lru_cache(maxsize=16)
+def _shell(search_path: str) -> tuple[str, ...]:
+    for folder in [*search_path.split(os.pathsep), "/bin"]:
+        bash = os.path.join(folder, "bash")
+        if os.path.isabs(bash) and os.access(bash, os.X_OK):
+            return (bash, "-e", "-o", "pipefail", "-c")
+    return ("/bin/sh", "-e", "-c")
+
+
+def exit_status(returncode: int) -> int:
+    return 128 - returncode if returncode < 0 else returncode
+
+
+class Family:
+    """The processes that one agent started, with all their descendants."""
+
+    def __init__(self, mark: str) -> None:
+        self._mark = mark
+        self._groups: list[int] = []
+        self._founded = time.monotonic()
+
+    def start(
+        self, arguments: Sequence[str], environ: Mapping[str, str], cwd: str | None, output: int, close_fds: bool
+    ) -> subprocess.Popen[bytes]:
+        process = subprocess.Popen(
+            arguments,
+            env={**environ, MARK_VARIABLE: self._mark},
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+            close_fds=close_fds,
+        )
+        self._groups.append(process.pid)
+        return process
+
+    def members(self) -> list[int]:
+        """Live pids. Without /proc, the process groups instead, as negative numbers."""
+        if not self._groups:
+            return []
+        if not os.path.exists("/proc/self/stat"):
+            return [-group for group in self._groups if _send(-group, 0)]
+        mark = f"{MARK_VARIABLE}={self._mark}\0".encode()
+        found: list[int] = []
+        children: dict[int, list[int]] = {}
+        for pid in self._candidates():
+            fields = read_proc(pid, "stat").rpartition(b")")[2].split()
+            if not fields or fields[0] in (b"Z", b"X"):
+                continue
+            if int(fields[3]) in self._groups or mark in read_proc(pid, "environ"):
+                found.append(pid)
+            else:
+                children.setdefault(int(fields[1]), []).append(pid)
+        for pid in found:  # grows as it goes: descendants that also cleared their environment
+            found.extend(children.pop(pid, ()))
+        return found
+
+    def send(self, number: int) -> bool:
+        """Whether anything was there to receive it."""
+        return sum(_send(pid, number) for pid in self.members()) > 0
+
+    def send_to_leaders(self, number: int) -> None:
+        for pid in self._groups:
+            _send(pid, number)
+
+    def send_to_listeners(self, number: int) -> None:
+        """Spare the shells and launchers above the workers, which a signal without a handler would kill."""
+        members = self.members()
+        for pid in [pid for pid in members if _handles(pid, number)] or members:
+            _send(pid, number)
+
+    def end(self, patience: float, *, warned: bool) -> None:
+        """Return once nothing is left, or what is left cannot be killed."""
+        if not self.send(0 if warned else signal.SIGTERM):
+            return
+        kill_at = time.monotonic() + patience
+        while time.monotonic() < kill_at + 10 and self.send(signal.SIGKILL if time.monotonic() > kill_at else 0):
+            time.sleep(0.05)
+
+    def _candidates(self) -> Iterable[int]:
+        # Reading all of /proc would cost a short job more than the job itself, and its pids are the newest few.
+        if time.monotonic() - self._founded < _PIDS_CANNOT_WRAP_WITHIN:
+            with suppress(ValueError, IndexError):
+                newest = int(read_proc("", "loadavg").split()[-1])
+                if 0 <= newest - self._groups[0] < 64:
+                    return [pid for pid in range(self._groups[0], newest + 1) if _is_process(pid)]
+        return all_pids()
+
+
+def all_pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def read_proc(pid: int | str, name: str) -> bytes:
+    try:
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            return file.readall()
+    except OSError:
+        return b""
+
+
+def _is_process(pid: int) -> bool:
+    """Threads draw from the same numbers, and signalling one would reach its process twice."""
+    return f"\nTgid:\t{pid}\n".encode() in read_proc(pid, "status")
+
+
+def _handles(pid: int, number: int) -> bool:
+    caught = read_proc(pid, "status").partition(b"SigCgt:")[2].split()
+    return bool(caught) and bool(int(caught[0], 16) >> (number - 1) & 1)
+
+
+def _send(pid: int, number: int) -> bool:
+    try:
+        os.kill(pid, number)
+    except OSError:
+        return False
+    return True

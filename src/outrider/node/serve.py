@@ -1,0 +1,39 @@
+"""Running an agent as a process of its own, which is how every cluster's entry point ends."""
+
+from __future__ import annotations
+
+import signal
+import threading
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .agent import Agent
+
+TICK = 0.1
+
+
+def serve(agent: Agent) -> int:
+    """Call from the main thread. Returns the status to exit with."""
+
+    def note_sigterm(*_: object) -> None:
+        agent.sigterm_pending = True
+
+    def pass_to_script(number: int, _: object) -> None:
+        # Steps get a scheduler's signals directly; a batch script has only us.
+        if agent.launch.script is not None:
+            agent.family.send_to_leaders(number)
+
+    def keep_ticking() -> None:
+        while True:
+            time.sleep(TICK)
+            agent.tick()
+
+    # Handlers, unlike SIG_IGN, are not inherited by the job.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, note_sigterm)
+    for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP):
+        signal.signal(number, pass_to_script)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # Ray starts us with SIGINT blocked, and the job would inherit that
+    threading.Thread(target=keep_ticking, daemon=True).start()
+    return agent.run()

@@ -1,0 +1,216 @@
+"""Everything that can disturb a running job, checked a few times a second, and the way that it is then stopped."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+import time
+from contextlib import suppress
+
+from . import findings
+from .board import FAILED
+from .files import read_json, write_json
+from .lease import Lease
+from .notice import build_notice, merge_notices
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Mapping
+
+    from .launch import Launch, Place
+    from .notice import Notice
+    from .output import Output
+    from .processes import Family
+
+KILL_WAIT = 10.0  # from SIGTERM to SIGKILL
+SAVE_WAIT = 30.0  # for a resumable job to save, where nobody else sets a deadline
+_PEER_WAIT = 3.0  # for a failed rank's peers to print their own side of it
+_NEVER = float("inf")
+
+
+class Watch:
+    """Safe to call from any thread."""
+
+    def __init__(self, launch: Launch, place: Place, family: Family, output: Output, notice_file: str) -> None:
+        self._launch, self._place, self._family, self._output = launch, place, family, output
+        self._notice_file = notice_file
+        self._lock = threading.RLock()
+        self._checks: list[tuple[float, float, Callable[[], None]]] = []  # due, interval, check
+
+        self.nodes_by_rank = [place.node if rank == place.rank else "" for rank in range(launch.nodes)]
+        self.notice: Notice | None = None
+        self.stopped: str | None = None
+        self.kill_at = _NEVER
+        self._terminate_at = _NEVER
+        self._reason_to_terminate = ""
+        self._time_up = _NEVER
+        self._quiet_since: float | None = None
+        self._last_shared_activity = None
+        self._activity_told = 0.0
+
+        self.lease = Lease(launch.lease_file, launch.lease) if launch.lease_file and launch.lease else None
+        if launch.lease and self.lease:
+            self.every(min(5.0, launch.lease / 10), self._check_lease)
+        if launch.control_file:
+            self.every(0.5, self.check_control)
+        if launch.attempts_dir:
+            self.every(2.0, self._check_successor)
+        if place.board:
+            self.every(0.5, self.check_peers)
+        if launch.stall_timeout:
+            self.every(min(5.0, launch.stall_timeout / 5), self._check_stall)
+
+    def every(self, interval: float, check: Callable[[], None]) -> None:
+        with self._lock:
+            self._checks.append((time.monotonic() + interval, interval, check))
+
+    def tick(self) -> None:
+        with self._lock:
+            for index, (due, interval, check) in enumerate(self._checks):
+                if time.monotonic() >= due:
+                    with suppress(OSError, ValueError):  # unknown is not dead
+                        check()
+                    self._checks[index] = (time.monotonic() + interval, interval, check)
+            self._check_time_limit()
+            self._enforce_stop()
+
+    def start_clock(self) -> None:
+        if self._launch.time_limit is not None:
+            self._time_up = time.monotonic() + self._launch.time_limit
+
+    def expect_output(self, expected: bool) -> None:
+        self._quiet_since = time.monotonic() if expected else None
+
+    def give_notice(self, reason: str, deadline: float | None = None, nodes: Iterable[str] | None = None) -> None:
+        """Tell this rank, and through the board all others. `nodes` None means the whole job."""
+        with self._lock:
+            self._take_notice(build_notice(reason, deadline, nodes, self.nodes_by_rank, self._launch.failure_domains))
+            with suppress(OSError):  # the next look at the board tries again
+                self._share_notice()
+
+    def stop(self, reason: str, after: float = 0.0) -> None:
+        """SIGTERM after that many seconds, unless the job has ended by then, and later SIGKILL."""
+        with self._lock:
+            if time.monotonic() + after < self._terminate_at:
+                self._terminate_at, self._reason_to_terminate = time.monotonic() + after, reason
+                self._enforce_stop()
+
+    def stop_on_request(self, reason: str) -> None:
+        """For a `StopReason` of the runner's."""
+        if reason == "orphaned":
+            self._stop_with_notice("asked", reason)
+        else:
+            self.stop("asked")
+
+    def check_control(self) -> None:
+        orders = read_json(self._launch.control_file) if self._launch.control_file else None
+        if orders and "notice" in orders:
+            self.give_notice(**orders["notice"])
+        if orders and "stop" in orders:
+            self.stop_on_request(orders["stop"])
+
+    def check_peers(self) -> None:
+        board = self._place.board
+        with self._lock:
+            failed = board.get(FAILED) if board else None  # first, so that a notice which came before it is seen
+            self._share_notice()
+            if failed is None:
+                return
+            if self.notice is None:
+                self.stop("peer", _PEER_WAIT)
+            else:  # the peer was told to stop; this rank may still be saving
+                self.stop("peer", self.notice["deadline"] - time.time() if self.notice["deadline"] else SAVE_WAIT)
+
+    @property
+    def stopping(self) -> bool:
+        return self._terminate_at != _NEVER
+
+    def abandon_start(self) -> None:
+        """Nothing runs yet, so there is nothing to wait for."""
+        with self._lock:
+            self.stopped = self.stopped or self._reason_to_terminate or None
+
+    def _enforce_stop(self) -> None:
+        now = time.monotonic()
+        if self.kill_at == _NEVER and now >= self._terminate_at:
+            self.stopped = self.stopped or self._reason_to_terminate
+            self.kill_at = now + KILL_WAIT
+            self._family.send(signal.SIGTERM)
+            self._family.send(signal.SIGCONT)
+        elif now >= self.kill_at:
+            self._family.send(signal.SIGKILL)
+
+    def _stop_with_notice(self, reason: str, notice_reason: str) -> None:
+        with self._lock:
+            if self.stopped is None:
+                self.stopped = reason  # also if it now saves and exits by itself
+                wait = SAVE_WAIT if self._launch.resumable else 0.0
+                self.give_notice(notice_reason, time.time() + (wait or KILL_WAIT))
+                self.stop(reason, wait)
+
+    def _take_notice(self, news: Notice | None) -> None:
+        merged = merge_notices(self.notice, news)
+        if merged is None or merged == self.notice:
+            return
+        first, self.notice = self.notice is None, merged
+        with suppress(OSError):
+            write_json(self._notice_file, merged)
+        if first:
+            self._output.say(f"notice to save and stop ({merged['reason']})")
+            if self._launch.notice_signal:
+                self._family.send_to_listeners(getattr(signal, self._launch.notice_signal))
+
+    def _share_notice(self) -> None:
+        if self._place.board:
+            shared = self._place.board.get("notice")
+            self._take_notice(shared)
+            if self.notice != shared:  # two writers may cross; the loser finds that out here next time
+                self._place.board.put("notice", self.notice)
+
+    def _check_time_limit(self) -> None:
+        left = self._time_up - time.monotonic()
+        if left <= (self._launch.notice_before or 0) and not self.stopping:
+            if self.notice is None and (self._launch.notice_before or self._launch.resumable):
+                self.give_notice("time-limit", time.time() + left)
+            if left <= 0:
+                self._output.say(f"stopping the job at its time limit of {self._launch.time_limit:g} s")
+                self.stop("time-limit")
+
+    def _check_lease(self) -> None:
+        if self.lease and not self.stopping and self.lease.expired():
+            self._output.say("stopping the job, because its runner is gone and the lease has ended")
+            self._stop_with_notice("lease", "lease")
+
+    def _check_successor(self) -> None:
+        later = (name.isdigit() and int(name) > self._launch.number for name in os.listdir(self._launch.attempts_dir))
+        if self.stopped != "superseded" and any(later):
+            self._output.say("stopping the job, because a later attempt has begun")
+            # No SIGTERM: a job that saves on it would overwrite its successor's checkpoint.
+            self.stopped, self._terminate_at, self.kill_at = "superseded", 0.0, 0.0
+
+    def _check_stall(self) -> None:
+        if self._quiet_since is None or self.stopping or not self._launch.stall_timeout:
+            return
+        self._quiet_since = max(self._quiet_since, self._output.last_activity)
+        board = self._place.board
+        if board:  # often only one rank prints, and its output counts for all
+            if self._output.last_activity > self._activity_told:
+                self._activity_told = self._output.last_activity
+                board.put("activity", os.urandom(8).hex())
+            activity = board.get("activity")
+            if activity != self._last_shared_activity:
+                self._last_shared_activity, self._quiet_since = activity, time.monotonic()
+        if time.monotonic() - self._quiet_since > self._launch.stall_timeout:
+            self._quiet_since, self.stopped = None, "stall"
+            environ = {**self._place.environ, **self._launch.env}
+            threading.Thread(target=self._end_stall, args=(environ,), daemon=True).start()
+
+    def _end_stall(self, environ: Mapping[str, str]) -> None:
+        stacks = os.path.join(self._launch.output_dir, f"stacks-{self._place.rank}.txt")
+        try:
+            saved = findings.save_stacks(self._family.members(), stacks, environ)
+            where = f"; Python stacks are in {stacks}" if saved else ""
+            self._output.say(f"stopping the job after {self._launch.stall_timeout:g} s without output{where}")
+        finally:
+            self.stop("stall")
