@@ -1,0 +1,1 @@
+"""Weighted first-come slots, over any store that can read and compare-and-swap."""

@@ -1,0 +1,142 @@
+"""The document that a store keeps for a pool. Everyone who shares the store reads it, so it holds no secrets.
+
+Defaults are not stored, so they are part of the format: never change one.
+"""
+
+import random
+import time
+from collections.abc import Callable, Iterable
+
+import msgspec
+from msgspec.structs import replace
+
+from outrider.model.errors import InfraError, InputError
+from outrider.model.identity import ProcessId
+from outrider.model.plan import Frozen
+from outrider.pools.store import Store, key_of
+
+FORMAT = 1
+_SWAP_TRIES = 50
+
+
+class JobRef(Frozen):
+    """A job that must be gone before its slot is free."""
+
+    backend: str
+    cluster: str  # a digest of the cluster's address
+    id: str | None = None  # None until the scheduler has accepted a run's job
+    name: str | None = None  # as the scheduler shows it, to tell the job from a later one with the same id
+    run_id: str | None = None  # None for a job that `Slot.track` escorts
+
+
+class Ticket(Frozen):
+    """One request for units, waiting or held."""
+
+    id: str
+    holder: str
+    label: str
+    units: int = 1
+    held: bool = False
+    since: float = 0.0  # by its holder's clock, so only for show
+    jobs: tuple[JobRef, ...] = ()
+    keeper: ProcessId | None = None  # a process that ends only after the holder's command has
+
+
+class Holder(Frozen):
+    process: ProcessId
+    user: str
+    beat: int = 0  # changes for as long as it lives
+    left: bool = False  # it has gone, and left its tickets to be reclaimed
+    lease: float | None = None  # how long its jobs can outlive it
+
+
+class Ledger(Frozen):
+    format: int
+    name: str
+    size: int
+    holders: dict[str, Holder] = {}
+    tickets: tuple[Ticket, ...] = ()  # in order of arrival
+
+    @property
+    def held(self) -> list[Ticket]:
+        return [ticket for ticket in self.tickets if ticket.held]
+
+    @property
+    def line(self) -> list[Ticket]:
+        return [ticket for ticket in self.tickets if not ticket.held]
+
+    @property
+    def used(self) -> int:
+        return sum(ticket.units for ticket in self.held)
+
+    def due(self) -> set[str]:
+        """The waiting tickets that fit, with room kept for all before them, so that a large one is never starved."""
+        free, due = self.size - self.used, set()
+        for ticket in self.line:
+            free -= ticket.units
+            if free < 0:
+                break
+            due.add(ticket.id)
+        return due
+
+    def without(self, tickets: Iterable[Ticket], *, dead: Iterable[str] = ()) -> "Ledger":
+        """Less those tickets, unless they have changed hands, and less the dead holders that then have none."""
+        dropped = {(ticket.id, ticket.holder) for ticket in tickets}
+        kept = tuple(ticket for ticket in self.tickets if (ticket.id, ticket.holder) not in dropped)
+        forgotten = set(dead) - {ticket.holder for ticket in kept}
+        holders = {name: holder for name, holder in self.holders.items() if name not in forgotten}
+        return replace(self, tickets=kept, holders=holders)
+
+
+class _Header(Frozen):
+    format: int
+
+
+class Record:
+    """One pool's ledger in its store."""
+
+    def __init__(self, store: Store, key: str) -> None:
+        self.store = store
+        self.key = key
+        self._latest: tuple[Ledger | None, str | None] = (None, None)
+
+    @classmethod
+    def of(cls, store: Store, pool: str) -> "Record":
+        return cls(store, key_of(pool))
+
+    def read(self) -> tuple[Ledger | None, str | None]:
+        """The ledger and its version."""
+        snapshot = self.store.read(self.key)
+        if snapshot is None:
+            return None, None
+        latest = self._latest
+        if snapshot.version != latest[1]:
+            latest = self._latest = (self._decode(snapshot.data), snapshot.version)
+        return latest
+
+    def update(self, change: Callable[[Ledger | None], Ledger | None], *, force: bool = False) -> Ledger | None:
+        """Apply `change` until it wins, and return what it made. It must be safe to apply to its own result."""
+        for tries in range(_SWAP_TRIES):
+            old, version = self.read()
+            new = change(old)
+            if new is None or (new == old and not force):
+                return old
+            if self.store.swap(self.key, version, msgspec.json.encode(new)):
+                return new
+            time.sleep(random.uniform(0, self.store.poll_interval * min(tries, 5)))
+        raise InfraError(f"others keep changing {self.key} in {self.store.location}")
+
+    def remove(self, tickets: list[Ticket], *, dead: Iterable[str] = ()) -> None:
+        self.update(lambda ledger: ledger and ledger.without(tickets, dead=dead))
+
+    def _decode(self, data: bytes) -> Ledger:
+        where = f"{self.key} in the pool store {self.store.location}"
+        try:
+            if msgspec.json.decode(data, type=_Header).format > FORMAT:
+                raise InputError(f"a newer Outrider wrote {where}; upgrade to share that pool")
+            ledger = msgspec.json.decode(data, type=Ledger)
+            if ledger.size < 1 or any(t.units < 1 or t.holder not in ledger.holders for t in ledger.tickets):
+                raise ValueError("its tickets do not add up")
+        except (msgspec.DecodeError, ValueError) as error:
+            raise InputError(f"{where} is damaged ({error}); delete it to empty the pool") from error
+        return ledger

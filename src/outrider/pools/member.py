@@ -1,0 +1,274 @@
+"""One process's part in one pool: what it wants, and the step that brings the ledger into line with that.
+
+A member only ever grants its own tickets. So a held ticket's owner was alive and first in line when it took it.
+"""
+
+import getpass
+import logging
+import os
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from outrider.model.errors import InputError, OutriderError
+from outrider.model.identity import ProcessId
+from outrider.pools import wording
+from outrider.pools.ledger import FORMAT, Holder, JobRef, Ledger, Record, Ticket
+from outrider.pools.reclaim import BEAT_INTERVAL, Clock, FindGone, Sweeper
+from outrider.pools.store import Store
+
+log = logging.getLogger("outrider.pools")
+
+WINDOW = 8  # how many of a member's requests stand in the stored line; the rest wait in memory
+_LABEL_CHARACTERS = 100
+_NEWS_INTERVAL = 1.0
+_MOST_PATIENCE = 10
+_ASK_TIMEOUT = 30.0
+
+
+class Listener(Protocol):
+    """Hears about requests, and never about one after its release. It must not block."""
+
+    def granted(self, ticket: str) -> None: ...
+    def busy(self, ticket: str, reason: str) -> None: ...
+    def refused(self, ticket: str, reason: str) -> None: ...
+
+
+class Member:
+    """`check` and `step` use the store, and come from one thread at a time. The rest is quick and thread-safe."""
+
+    def __init__(
+        self,
+        store: Store,
+        pool: str,
+        size: int,
+        listener: Listener,
+        find_gone: FindGone,
+        *,
+        lease: float | None = None,
+        clock: Clock = time.monotonic,
+    ) -> None:
+        self.id = os.urandom(6).hex()
+        self.pool = pool
+        self.size = size
+        self.record = Record.of(store, pool)
+        self._listener = listener
+        self._clock = clock
+        self._sweeper = Sweeper(find_gone, clock)
+        self._me = Holder(ProcessId.of(os.getpid()), _user_name(), lease=lease)
+        self._lock = threading.RLock()
+        self._wanted: OrderedDict[str, Ticket] = OrderedDict()
+        self._held: dict[str, Ticket] = {}
+        self._adopting: set[str] = set()
+        self._inherited_run: str | None = None
+        self._told: dict[str, str] = {}
+        self._next_news = self._next_beat = 0.0
+        self._patience = 1
+
+    def ticket(self, name: str, label: str, units: int, jobs: tuple[JobRef, ...] = ()) -> Ticket:
+        label = wording.printable(label[:_LABEL_CHARACTERS])
+        return Ticket(name, self.id, label, units, since=round(time.time()), jobs=jobs)
+
+    def request(self, ticket: Ticket) -> None:
+        with self._lock:
+            if ticket.units > self.size:
+                self._listener.refused(ticket.id, too_large(self.pool, self.size, ticket.units))
+            elif ticket.id in self._held:
+                self._listener.granted(ticket.id)
+            else:
+                self._wanted.setdefault(ticket.id, ticket)
+
+    def adopt(self, ticket: Ticket) -> None:
+        """Hold it without waiting, in place of an earlier holder: its job is there already."""
+        with self._lock:
+            self._held[ticket.id] = replace(ticket, held=True)
+            self._adopting.add(ticket.id)
+
+    def inherit(self, run_id: str) -> None:
+        """Drop what earlier owners of this run left, and we have not adopted."""
+        with self._lock:
+            self._inherited_run = run_id
+
+    def set_jobs(self, ticket: str, jobs: tuple[JobRef, ...]) -> None:
+        with self._lock:
+            if ticket in self._held:
+                self._held[ticket] = replace(self._held[ticket], jobs=jobs)
+
+    def release(self, ticket: str) -> None:
+        with self._lock:
+            self._wanted.pop(ticket, None)
+            self._held.pop(ticket, None)
+            self._told.pop(ticket, None)
+            self._adopting.discard(ticket)
+
+    def leave(self) -> None:
+        """Leave the line. What is still held stays, for others to reclaim once its jobs are gone."""
+        with self._lock:
+            self._wanted.clear()
+            self._me = replace(self._me, left=True)
+
+    def check(self) -> None:
+        """Raise `InputError` if the store cannot be written, or the pool is in use with another size."""
+
+        def resize(ledger: Ledger | None) -> Ledger:
+            if ledger and ledger.size != self.size:
+                self._sweeper.sweep(ledger)
+                self._sweeper.settle(_ASK_TIMEOUT)
+                ledger = self._sweeper.sweep(ledger)
+            return self._sized(ledger)
+
+        ledger = self.record.update(resize, force=True)
+        if ledger and ledger.size != self.size:
+            raise InputError(self._conflict(ledger))
+
+    def step(self) -> float | None:
+        """Bring the ledger up to date. Returns how long to wait before the next step, if there need be one."""
+        lost: list[Ticket] = []
+        inherited_run = self._inherited_run
+
+        def change(old: Ledger | None) -> Ledger:
+            with self._lock:
+                ledger = self._sized(old and self._tidied(old))
+                lost[:] = self._taken_from_us(ledger)
+                return self._with_ours(ledger, lost)
+
+        try:
+            ledger = self.record.update(change)
+        except OutriderError as error:
+            self._sweeper.vigil.reset()
+            self._report_failure(error)
+            raise
+        assert ledger is not None
+        with self._lock:
+            if inherited_run:
+                self._inherited_run = None
+            self._take_note(ledger, lost)
+            if self._wanted:
+                return self.record.store.poll_interval * self._patience
+            return max(0.0, self._next_beat - self._clock()) if self._held else None
+
+    def _sized(self, ledger: Ledger | None) -> Ledger:
+        """An idle pool takes the size of whoever comes next."""
+        if ledger is None:
+            return Ledger(FORMAT, self.pool, self.size)
+        return ledger if ledger.tickets else replace(ledger, size=self.size)
+
+    def _tidied(self, ledger: Ledger) -> Ledger:
+        if self._inherited_run:
+            earlier = [
+                ticket
+                for ticket in ledger.tickets
+                if ticket.holder != self.id and any(job.run_id == self._inherited_run for job in ticket.jobs)
+            ]
+            ledger = ledger.without(earlier, dead={ticket.holder for ticket in earlier})
+        return self._sweeper.sweep(ledger, self._patience) if self._wanted else ledger
+
+    def _taken_from_us(self, ledger: Ledger) -> list[Ticket]:
+        """Releasing a slot by hand leaves its holder listed. One that was taken for dead is not, and claims again."""
+        if self.id not in ledger.holders:
+            return []
+        stored = {ticket.id for ticket in ledger.tickets if ticket.holder == self.id}
+        return [held for held in self._held.values() if held.id not in stored and held.id not in self._adopting]
+
+    def _with_ours(self, ledger: Ledger, lost: list[Ticket]) -> Ledger:
+        tickets = {
+            ticket.id: ticket
+            for ticket in ledger.tickets
+            if ticket.holder != self.id or ticket.id in self._wanted or ticket.id in self._held
+        }
+        tickets.update(self._held)
+        for ticket in lost:
+            del tickets[ticket.id]
+        ledger = replace(ledger, tickets=tuple(tickets.values()))
+        if self._wanted and ledger.size == self.size:
+            for ticket in self._window(ledger.size - ledger.used):
+                if ticket.id not in tickets or tickets[ticket.id].holder != self.id:
+                    tickets[ticket.id] = ticket
+            for name in replace(ledger, tickets=tuple(tickets.values())).due():
+                if tickets[name].holder == self.id:
+                    tickets[name] = replace(tickets[name], held=True, since=round(time.time()))
+        holders = dict(ledger.holders)
+        if any(ticket.holder == self.id for ticket in tickets.values()):
+            # A loss counts only once a write has proved that we did not read an old ledger.
+            holders[self.id] = self._heartbeat(force=bool(lost))
+        else:
+            holders.pop(self.id, None)
+        return replace(ledger, tickets=tuple(tickets.values()), holders=holders)
+
+    def _window(self, free: int) -> Iterator[Ticket]:
+        beyond = 0
+        for ticket in self._wanted.values():
+            free -= ticket.units
+            beyond += free < 0
+            if beyond > WINDOW:
+                return
+            yield ticket
+
+    def _heartbeat(self, *, force: bool) -> Holder:
+        if force or self._clock() >= self._next_beat:
+            self._me = replace(self._me, beat=self._me.beat + 1)
+            self._next_beat = self._clock() + BEAT_INTERVAL
+        return self._me
+
+    def _take_note(self, ledger: Ledger, lost: list[Ticket]) -> None:
+        for ticket in lost:
+            if self._held.pop(ticket.id, None):
+                log.warning("someone else released the slot of %s in pool %s", ticket.label, self.pool)
+        for ticket in ledger.held:
+            if ticket.holder == self.id:
+                self._adopting.discard(ticket.id)
+                if self._wanted.pop(ticket.id, None):
+                    self._held[ticket.id] = ticket
+                    self._told.pop(ticket.id, None)
+                    self._listener.granted(ticket.id)
+        if ledger.size != self.size:
+            self._refuse_all(self._conflict(ledger))
+        self._report_places(ledger)
+
+    def _report_places(self, ledger: Ledger) -> None:
+        line = ledger.line
+        ours = [(place, ticket) for place, ticket in enumerate(line, 1) if ticket.id in self._wanted]
+        ahead = sum(ticket.units for ticket in line[: ours[0][0] - 1]) if ours else 0
+        self._patience = min(1 + ahead // self.size, _MOST_PATIENCE)
+        if ours and self._clock() >= self._next_news:
+            self._next_news = self._clock() + _NEWS_INTERVAL
+            holders = wording.held_by(ledger, self._sweeper.dead)
+            for place, ticket in ours:
+                self._tell(ticket.id, wording.waiting(self.pool, place, holders))
+
+    def _report_failure(self, error: OutriderError) -> None:
+        with self._lock:
+            if isinstance(error, InputError):
+                self._refuse_all(str(error))
+            for ticket in list(self._window(0)):
+                self._tell(ticket.id, f"pool {self.pool}: {error}")
+
+    def _tell(self, ticket: str, reason: str) -> None:
+        if self._told.get(ticket) != reason:
+            self._told[ticket] = reason
+            self._listener.busy(ticket, reason)
+
+    def _refuse_all(self, reason: str) -> None:
+        while self._wanted:
+            self._listener.refused(self._wanted.popitem(last=False)[0], reason)
+
+    def _conflict(self, ledger: Ledger) -> str:
+        return (
+            f"pool `{self.pool}` is in use with size {ledger.size}, not {self.size} "
+            f"({wording.held_by(ledger, self._sweeper.dead)}); give the same size, or wait until the pool is idle"
+        )
+
+
+def too_large(pool: str, size: int, units: int) -> str:
+    return f"{units} units can never fit in pool `{pool}`, whose size is {size}; ask for fewer, or raise its size"
+
+
+def _user_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's uid often has no name
+        return str(os.getuid())

@@ -1,0 +1,121 @@
+"""Telling which holders are dead, and which of their tickets can go."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable
+
+from outrider.model.plan import Frozen
+from outrider.pools.ledger import Holder, Ledger, Ticket
+
+log = logging.getLogger("outrider.pools")
+
+BEAT_INTERVAL = 10.0
+SILENCE = 60.0  # a holder on another machine is taken for dead after so long without a beat
+_ASK_INTERVAL = 1.0
+_LONGEST_ASK_INTERVAL = 10.0
+
+Clock = Callable[[], float]
+
+
+class Orphan(Frozen):
+    """A dead holder's ticket that names jobs."""
+
+    ticket: Ticket
+    holder: Holder
+    silent_for: float | None  # None where the holder's end is certain
+
+
+# Asks the schedulers, and returns the tickets whose jobs are all gone. It may block.
+FindGone = Callable[[list[Orphan]], Iterable[Ticket]]
+
+
+def is_known_dead(holder: Holder) -> bool:
+    return holder.left or holder.process.is_alive() is False
+
+
+class Vigil:
+    """Watches beats. It times them by its own clock alone, so the clocks of other machines do not matter."""
+
+    def __init__(self, clock: Clock = time.monotonic) -> None:
+        self._clock = clock
+        self._beats: dict[str, tuple[int, float]] = {}
+
+    def dead(self, ledger: Ledger) -> dict[str, float | None]:
+        """The dead holders in a ledger just read, each with how long it has been silent if that is all we know."""
+        now, earlier = self._clock(), self._beats
+        self._beats = {}
+        dead: dict[str, float | None] = {}
+        for name, holder in ledger.holders.items():
+            alive = False if holder.left else holder.process.is_alive()
+            if alive is False:
+                dead[name] = None
+            elif alive is None:
+                beat, since = earlier.get(name, (None, now))
+                self._beats[name] = (holder.beat, since if beat == holder.beat else now)
+                if beat == holder.beat and now - since >= SILENCE:
+                    dead[name] = now - since
+        return dead
+
+    def reset(self) -> None:
+        """The store was out of reach, and may have been for the holders too."""
+        self._beats = {}
+
+
+def sort_out(ledger: Ledger, dead: dict[str, float | None]) -> tuple[list[Ticket], list[Orphan]]:
+    """The dead holders' tickets: those that can go now, and those that only a scheduler can free."""
+    spent, orphans = [], []
+    for ticket in ledger.tickets:
+        if ticket.holder not in dead:
+            continue
+        if ticket.held and ticket.jobs:
+            orphans.append(Orphan(ticket, ledger.holders[ticket.holder], dead[ticket.holder]))
+        elif not (ticket.held and ticket.keeper and ticket.keeper.is_alive()):
+            spent.append(ticket)
+    return spent, orphans
+
+
+class Sweeper:
+    """Takes dead holders' tickets out of a ledger. Schedulers are asked on a thread, so that no beat waits for one."""
+
+    def __init__(self, find_gone: FindGone, clock: Clock) -> None:
+        self.vigil = Vigil(clock)
+        self.dead: dict[str, float | None] = {}
+        self._find_gone = find_gone
+        self._clock = clock
+        self._gone: set[Ticket] = set()
+        self._asker: threading.Thread | None = None
+        self._next_ask = 0.0
+        self._interval = _ASK_INTERVAL
+
+    def sweep(self, ledger: Ledger, patience: int = 1) -> Ledger:
+        """Those far back in the line have more `patience`, and leave most of the asking to those in front."""
+        self.dead = self.vigil.dead(ledger)
+        spent, orphans = sort_out(ledger, self.dead) if self.dead else ([], [])
+        gone = self._gone
+        spent += [orphan.ticket for orphan in orphans if orphan.ticket in gone]
+        if unsettled := [orphan for orphan in orphans if orphan.ticket not in gone]:
+            self._ask_soon(unsettled, patience)
+        else:
+            self._interval = _ASK_INTERVAL
+        return ledger.without(spent, dead=self.dead) if self.dead else ledger
+
+    def settle(self, timeout: float) -> None:
+        """Wait for the answer to the last question."""
+        if self._asker:
+            self._asker.join(timeout)
+
+    def _ask_soon(self, orphans: list[Orphan], patience: int) -> None:
+        now = self._clock()
+        if now < self._next_ask or (self._asker and self._asker.is_alive()):
+            return
+        self._next_ask = now + self._interval * patience
+        self._interval = min(self._interval * 1.2, _LONGEST_ASK_INTERVAL)
+        self._asker = threading.Thread(target=self._ask, args=(orphans,), name="outrider-reclaim", daemon=True)
+        self._asker.start()
+
+    def _ask(self, orphans: list[Orphan]) -> None:
+        try:
+            self._gone = set(self._find_gone(orphans))
+        except Exception:
+            log.warning("cannot tell whether a dead holder's jobs are gone", exc_info=True)

@@ -1,0 +1,1 @@
+"""The loop that journals each event and carries out each command."""

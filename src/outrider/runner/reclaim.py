@@ -1,0 +1,165 @@
+"""Asking schedulers about the jobs of dead holders.
+
+A run's jobs are only waited for, since `resume` may adopt them. Tracked jobs have no such future, and are stopped.
+"""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from outrider.model.backend import Sighting
+from outrider.model.errors import OutriderError
+from outrider.model.plan import Cluster, Frozen, Pool
+from outrider.pools.known import known_stores
+from outrider.pools.ledger import JobRef, Record, Ticket
+from outrider.pools.reclaim import SILENCE, Clock, Orphan, Vigil, sort_out
+from outrider.pools.store import open_store
+from outrider.pools.wording import printable, who
+from outrider.runner.reclaim_clusters import cluster_of
+from outrider.runner.tracking import Scheduler, same_job
+
+log = logging.getLogger("outrider.pools")
+
+SETTLE = 3.0  # a submit that was under way when its holder died may still arrive for so long
+
+
+class Reclaimer:
+    """The `FindGone` of a pool member."""
+
+    def __init__(
+        self, environ: Mapping[str, str], clusters: Iterable[Cluster] = (), clock: Clock = time.monotonic
+    ) -> None:
+        self._environ = environ
+        self._clusters = list(clusters)
+        self._clock = clock
+        self._first_met: dict[tuple[str, str], float] = {}
+        self._warned: set[str] = set()
+
+    def __call__(self, orphans: list[Orphan]) -> list[Ticket]:
+        now = self._clock()
+        keys = [(orphan.ticket.id, orphan.ticket.holder) for orphan in orphans]
+        self._first_met = {key: self._first_met.get(key, now) for key in keys}
+        seen = self.look(orphans, stop=True)
+        return [
+            orphan.ticket
+            for orphan, key in zip(orphans, keys, strict=True)
+            if all(_is_gone(job, orphan, seen, now - self._first_met[key]) for job in orphan.ticket.jobs)
+        ]
+
+    def look(self, orphans: list[Orphan], *, stop: bool) -> dict[JobRef, Sighting | None]:
+        """Each job as its scheduler shows it. Those whose scheduler could not be asked are left out."""
+        by_cluster: dict[str, set[JobRef]] = defaultdict(set)
+        for orphan in orphans:
+            for job in orphan.ticket.jobs:
+                if _in_sight(job, orphan):
+                    by_cluster[job.cluster].add(job)
+        seen: dict[JobRef, Sighting | None] = {}
+        for jobs in by_cluster.values():
+            sample = next(iter(jobs))
+            cluster = cluster_of(sample, self._clusters)
+            if cluster is None:
+                self._warn(sample, "its cluster is not configured here")
+                continue
+            try:
+                with Scheduler(cluster, self._environ) as scheduler:
+                    seen |= _look_up_runs(scheduler, [job for job in jobs if job.run_id])
+                    seen |= _look_up_tracked(scheduler, [job for job in jobs if not job.run_id], stop=stop)
+            except OutriderError as error:
+                self._warn(sample, str(error))
+        return seen
+
+    def _warn(self, job: JobRef, problem: str) -> None:
+        level = logging.DEBUG if job.cluster in self._warned else logging.WARNING
+        self._warned.add(job.cluster)
+        log.log(level, "a dead holder's %s job keeps its slot for now: %s", printable(job.backend), problem)
+
+
+def _in_sight(job: JobRef, orphan: Orphan) -> bool:
+    """Nobody can see the local jobs of another machine."""
+    return job.backend != "local" or orphan.holder.process.is_alive() is not None
+
+
+def _is_gone(job: JobRef, orphan: Orphan, seen: dict[JobRef, Sighting | None], dead_for: float) -> bool:
+    if not _in_sight(job, orphan):
+        return orphan.holder.lease is not None and dead_for > orphan.holder.lease + SILENCE
+    if job not in seen:
+        return False
+    if sighting := seen[job]:
+        return sighting.phase == "gone"
+    was_accepted = job.id if job.run_id else job.name
+    return bool(was_accepted) or dead_for >= SETTLE
+
+
+def _look_up_runs(scheduler: Scheduler, jobs: list[JobRef]) -> dict[JobRef, Sighting | None]:
+    seen: dict[JobRef, Sighting | None] = {}
+    for run_id in {job.run_id for job in jobs if job.run_id}:
+        live = {sighting.id: sighting for sighting in scheduler.find(run_id) if sighting.phase != "gone"}
+        by_name = {sighting.name: sighting for sighting in live.values()}
+        for job in jobs:
+            if job.run_id == run_id:
+                by_id = live.get(job.id) if job.id else next(iter(live.values()), None)
+                seen[job] = by_id or by_name.get(job.name or "?")  # a recorded id may since have been corrected
+    return seen
+
+
+def _look_up_tracked(scheduler: Scheduler, jobs: list[JobRef], *, stop: bool) -> dict[JobRef, Sighting | None]:
+    found = scheduler.inspect([job.id for job in jobs if job.id]) if jobs else {}
+    seen = {job: same_job(found.get(job.id or ""), job.name) for job in jobs}
+    running = [sighting.id for sighting in seen.values() if sighting and sighting.phase not in ("ending", "gone")]
+    if stop and running:
+        log.info("stopping %s, whose holder is dead", ", ".join(running))
+        scheduler.stop(running)
+    return seen
+
+
+class AbandonedJob(Frozen):
+    """A live job that `Slot.track` escorted, in a process that is now dead."""
+
+    pool: str
+    backend: str
+    id: str
+    holder: str
+
+
+def abandoned_jobs(
+    pools: Iterable[Pool], clusters: Iterable[Cluster], environ: Mapping[str, str], *, stop: bool
+) -> list[AbandonedJob]:
+    """For `outrider gc`: find them in the configured `pools` and every other known store, and with `stop`, stop them.
+
+    It blocks, for up to SILENCE where another machine tracks a job. What cannot be reached is logged as a warning.
+    """
+    reclaimer, abandoned = Reclaimer(environ, clusters), []
+    for location in known_stores(pools):
+        try:
+            store = open_store(location, environ)
+            for key in store.keys():  # noqa: SIM118
+                pool, orphans = _tracking_orphans(Record(store, key))
+                seen = reclaimer.look(orphans, stop=stop)
+                abandoned += [
+                    AbandonedJob(printable(pool), job.backend, sighting.id, who(orphan.holder))
+                    for orphan in orphans
+                    for job in orphan.ticket.jobs
+                    if (sighting := seen.get(job)) and sighting.phase != "gone"
+                ]
+        except OutriderError as error:
+            log.warning("%s", error)
+    return abandoned
+
+
+def _tracking_orphans(record: Record) -> tuple[str, list[Orphan]]:
+    """Watch until every holder of a tracked job has either shown a beat or been silent for too long."""
+    vigil, first_beats = Vigil(), dict[str, int]()
+    while ledger := record.read()[0]:
+        dead = vigil.dead(ledger)
+        tracking = {ticket.holder for ticket in ledger.held if any(not job.run_id for job in ticket.jobs)}
+        in_doubt = [
+            name
+            for name in tracking - set(dead)
+            if first_beats.setdefault(name, ledger.holders[name].beat) == ledger.holders[name].beat
+            and ledger.holders[name].process.is_alive() is None
+        ]
+        if not in_doubt:
+            return ledger.name, [orphan for orphan in sort_out(ledger, dead)[1] if orphan.ticket.holder in tracking]
+        time.sleep(1)
+    return "", []

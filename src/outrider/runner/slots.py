@@ -1,0 +1,102 @@
+"""A run's slots: the core's requests go in, and the pools' answers come out as events."""
+
+from collections.abc import Callable, Mapping
+
+from outrider.model.backend import RunContext
+from outrider.model.plan import Job, Plan
+from outrider.model.steps import Event, SlotBusy, SlotGranted, SlotRefused
+from outrider.pools.known import remember_store
+from outrider.pools.ledger import JobRef, Ticket
+from outrider.pools.member import Member
+from outrider.pools.pump import Pump
+from outrider.pools.store import open_store
+from outrider.runner.reclaim import Reclaimer
+from outrider.runner.reclaim_clusters import digest_of, remember_cluster
+
+
+class Slots:
+    """Only `check` and `close` block. `emit` is called from other threads."""
+
+    def __init__(self, plan: Plan, run: RunContext, environ: Mapping[str, str], emit: Callable[[Event], None]) -> None:
+        self._plan = plan
+        self._run = run
+        self._digests = {name: digest_of(cluster) for name, cluster in plan.clusters.items()}
+        self._jobs: dict[str, Job] = {}  # by attempt
+        self._pumps = {
+            name: Pump(
+                Member(
+                    open_store(pool.store, environ),
+                    name,
+                    pool.size,
+                    _Emitter(emit),
+                    Reclaimer(environ, plan.clusters.values()),
+                    lease=run.lease,
+                )
+            )
+            for name, pool in plan.pools.items()
+        }
+
+    def check(self) -> None:
+        """Raise `InputError` for a store that cannot be used, or a pool that is in use with another size."""
+        for pump in self._pumps.values():
+            pump.member.check()
+            remember_store(pump.member.record.store.location)
+        for name in {job.cluster for job in self._plan.jobs if job.pool}:
+            remember_cluster(self._plan.clusters[name])
+
+    def request(self, attempt: str, job: Job) -> None:
+        if pump := self._pumps.get(job.pool or ""):
+            pump.member.request(self._ticket(pump.member, attempt, job, None))
+            pump.wake()
+
+    def adopt(self, attempt: str, job: Job, id: str | None) -> None:  # noqa: A002
+        """Take over the slot of an attempt that an earlier owner left live or stuck."""
+        if pump := self._pumps.get(job.pool or ""):
+            pump.member.adopt(self._ticket(pump.member, attempt, job, id))
+
+    def start(self) -> None:
+        """After the last `adopt`: drop the other tickets that earlier owners left."""
+        for pump in self._pumps.values():
+            pump.member.inherit(self._run.id)
+            pump.wake()
+
+    def bind(self, attempt: str, id: str) -> None:  # noqa: A002
+        """Record the scheduler's id, so that others can see this one job go if we die."""
+        if job := self._jobs.get(attempt):
+            pump = self._pumps[job.pool or ""]
+            pump.member.set_jobs(attempt, (self._reference(attempt, job, id),))
+            pump.wake()
+
+    def release(self, attempt: str) -> None:
+        if job := self._jobs.pop(attempt, None):
+            pump = self._pumps[job.pool or ""]
+            pump.member.release(attempt)
+            pump.wake()
+
+    def close(self) -> None:
+        """Finish the releases and leave the line. Slots still held stay so until others see their jobs gone."""
+        for pump in self._pumps.values():
+            pump.close()
+
+    def _ticket(self, member: Member, attempt: str, job: Job, job_id: str | None) -> Ticket:
+        self._jobs[attempt] = job
+        reference = self._reference(attempt, job, job_id)
+        return member.ticket(attempt, f"{self._plan.name}/{job.name}", job.pool_units, (reference,))
+
+    def _reference(self, attempt: str, job: Job, job_id: str | None) -> JobRef:
+        backend = self._plan.clusters[job.cluster].backend
+        return JobRef(backend, self._digests[job.cluster], job_id, attempt, self._run.id)
+
+
+class _Emitter:
+    def __init__(self, emit: Callable[[Event], None]) -> None:
+        self._emit = emit
+
+    def granted(self, ticket: str) -> None:
+        self._emit(SlotGranted(ticket))
+
+    def busy(self, ticket: str, reason: str) -> None:
+        self._emit(SlotBusy(ticket, reason))
+
+    def refused(self, ticket: str, reason: str) -> None:
+        self._emit(SlotRefused(ticket, reason))
