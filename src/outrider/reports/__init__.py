@@ -1,0 +1,19 @@
+"""Everything that a user sees of a run: a journal in; terminal, JSON, JUnit, Markdown and HTML out."""
+
+from pathlib import Path
+
+from outrider.model.state import RunState
+
+RESULTS_FILE = "results.json"
+JUNIT_FILE = "junit.xml"
+PAGE_FILE = "report.html"
+
+
+def write_all(state: RunState, folder: Path) -> None:
+    """Write the run's report files, each of them atomically. The run need not be over."""
+    # Imported here so that a run's first job does not wait for them.
+    from outrider.reports import files, junit, results
+
+    built = results.build(state)
+    files.replace(folder / RESULTS_FILE, [results.to_json(built, indent=len(built.jobs) <= results.INDENTED_JOBS)])
+    files.replace(folder / JUNIT_FILE, junit.render(state, built, folder))

@@ -1,0 +1,223 @@
+"""The answer first: what a person needs to know of a run, in the words that every report uses."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from outrider.model.state import AttemptState, JobState, Phase, RunState
+from outrider.reports import files, suites, text
+from outrider.reports.results import Results, describe_faults
+from outrider.reports.suites import Suite, Unreadable
+
+Tone = Literal["good", "bad", "infra", "plain"]
+
+PHASES: tuple[Phase, ...] = (
+    "passed", "failed", "errored", "skipped", "cancelled", "running", "ending", "queued", "waiting",
+)  # fmt: skip
+TONES: dict[str, Tone] = {"passed": "good", "failed": "bad", "errored": "infra"}
+
+_FAULTS = {
+    "user": "the job's own fault",
+    "infra": "the infrastructure's fault",
+    "unclear": "fault unclear",
+    "preempted": "preempted",
+}
+_HALTS = {
+    "signal": "Stopped by a signal",
+    "cancel": "Cancelled",
+    "max-failures": "Stopped at max_failures",
+    "orphaned": "The runner died, so its jobs were stopped",
+}
+_EVIDENCE_LENGTH = 400
+
+
+class Incident(Struct):
+    """An attempt that went wrong, or a job that failed without one."""
+
+    job: JobState
+    attempt: AttemptState | None
+    what: str  # one line
+    fault: str | None = None  # "the infrastructure's fault (gpu-ecc)"
+    evidence: str | None = None  # with its line number
+
+    @property
+    def name(self) -> str:
+        return self.job.job.name
+
+    @property
+    def where(self) -> str:
+        """`attempt 2 on n[1-2], id 4711, exit code 1`."""
+        if (attempt := self.attempt) is None:
+            return "never submitted"
+        nodes = f" on {text.clip(text.hosts(attempt.nodes), 120)}" if attempt.nodes else ""
+        code = "" if attempt.exit_code is None else f", exit code {attempt.exit_code}"
+        return f"attempt {attempt.number}{nodes}, id {attempt.id}{code}"
+
+    def log_tail(self, folder: Path, lines: int) -> list[str]:
+        return files.tail(folder / self.attempt.log, lines) if self.attempt else []
+
+
+class Digest:
+    def __init__(self, state: RunState, results: Results, folder: Path) -> None:
+        self.state = state
+        self.results = results
+        self.failures = _varied_first([job for job in state.jobs.values() if job.outcome in ("failed", "errored")])
+        self.retries = [(job, attempt) for job in state.jobs.values() for attempt in _retried(job)]
+        self.stuck = [attempt for attempt in state.attempts.values() if attempt.stuck]
+        self.tests = Suite("")
+        self.failing_tests: dict[str, list[str]] = {}
+        self.unreadable: list[str] = []
+        for job in state.jobs.values():
+            for found in suites.read(job, folder):
+                self._count(job.job.name, found)
+
+    def _count(self, job: str, found: Suite | Unreadable) -> None:
+        if isinstance(found, Unreadable):
+            self.unreadable.append(f"{job}: {found}")
+            return
+        self.tests.tests += found.tests
+        self.tests.failures += found.failures + found.errors
+        self.tests.skipped += found.skipped
+        if found.failing:
+            self.failing_tests.setdefault(job, []).extend(found.failing)
+
+    @property
+    def tone(self) -> Tone:
+        counts = self.state.counts
+        if counts["failed"] or self.suspects:
+            return "bad" if counts["failed"] else "infra"
+        if counts["errored"]:
+            return "infra"
+        return "good" if self.state.exit_code == 0 else "plain"
+
+    @property
+    def suspects(self) -> list[str]:
+        return [node.name for node in self.results.nodes if node.suspect]
+
+    @property
+    def headline(self) -> str:
+        state, suspects = self.state, self.suspects
+        sentences = [_HALTS[state.halting.reason]] if state.halting else []
+        sentences.append(_outcome_in_words(state))
+        if suspects:
+            sentences.append(f"Suspect {'node' if len(suspects) == 1 else 'nodes'}: {text.listing(suspects)}")
+        return ". ".join(sentences)
+
+    @property
+    def tally(self) -> str:
+        return f"{tally(self.state.counts)} in {text.duration(self.state.updated - self.state.began)}"
+
+    @property
+    def faulty_nodes(self) -> list[str]:
+        """Those that were blamed, short of being suspects."""
+        nodes = sorted(self.results.nodes, key=lambda node: -node.faults)
+        return [f"{n.name}: at fault in {describe_faults(n.causes)}" for n in nodes if n.faults and not n.suspect]
+
+    @property
+    def survey_coverage(self) -> str | None:
+        """The good news, which no finding brings."""
+        hosts = {host for hosts in self.state.plan.surveys.values() for host in hosts}
+        if not hosts or self.results.findings:
+            return None
+        return f"{text.plural(len(hosts), 'node')} tested, and none stands out"
+
+    @property
+    def time_lost(self) -> str | None:
+        rerun = sum(_wait_after(job, attempt) for job, attempt in self.retries)
+        if not (lost := self.results.times.lost) and not rerun:
+            return None
+        waiting = f", and {text.duration(rerun)} of waiting to run again" if rerun else ""
+        share = self.results.times.productive or 0.0
+        return f"{text.duration(lost)} of work{waiting}; {share:.0%} of the jobs' wall time was productive"
+
+    @property
+    def test_tally(self) -> str | None:
+        tests = self.tests
+        counts: dict[Phase, int] = {
+            "passed": tests.tests - tests.failures - tests.skipped,
+            "failed": tests.failures,
+            "skipped": tests.skipped,
+        }
+        return tally(counts) if tests.tests else None
+
+    @property
+    def not_run(self) -> list[str]:
+        """The skipped and cancelled jobs, one line for each reason."""
+        names: dict[tuple[str, str | None], list[str]] = {}
+        for job in self.state.jobs.values():
+            if job.outcome in ("skipped", "cancelled"):
+                names.setdefault((job.outcome, job.reason), []).append(job.job.name)
+        return [
+            f"{text.listing(jobs, 3)}: {outcome}" + (f" ({reason})" if reason and reason != outcome else "")
+            for (outcome, reason), jobs in names.items()
+        ]
+
+
+def tally(counts: Mapping[Phase, int]) -> str:
+    return ", ".join(f"{counts[phase]:,} {phase}" for phase in PHASES if counts.get(phase)) or "no jobs"
+
+
+def failure(job: JobState) -> Incident:
+    accepted = [attempt for attempt in job.recent_attempts if attempt.id is not None]
+    incident = setback(job, accepted[-1]) if accepted else Incident(job, None, "")
+    incident.what = job.reason or incident.what or job.phase
+    return incident
+
+
+def setback(job: JobState, attempt: AttemptState) -> Incident:
+    judgement = attempt.judgement
+    if judgement is None or judgement.verdict is None:
+        return Incident(job, attempt, f"stopped ({attempt.stop})" if attempt.stop else "")
+    evidence = text.clip(judgement.evidence, _EVIDENCE_LENGTH) or None
+    if evidence and judgement.line:
+        evidence = f"line {judgement.line:,}: {evidence}"
+    fault = _FAULTS[judgement.verdict] + (f" ({judgement.cause})" if judgement.cause else "")
+    return Incident(job, attempt, judgement.explanation or judgement.cause or judgement.verdict, fault, evidence)
+
+
+def describe_stuck(attempt: AttemptState) -> str:
+    nodes = f" on {text.hosts(attempt.nodes)}" if attempt.nodes else ""
+    return f"{attempt.job}: id {attempt.id or attempt.name}{nodes} has not left the scheduler; see that it is gone"
+
+
+def _outcome_in_words(state: RunState) -> str:
+    counts, total = state.counts, len(state.jobs)
+    jobs = text.plural(total, "job")
+    lost = f"{counts['errored']:,} hit infrastructure faults"
+    if counts["failed"]:
+        return f"{counts['failed']:,} of {jobs} failed" + (f", and {lost}" if counts["errored"] else "")
+    if counts["errored"]:
+        return f"The infrastructure failed {counts['errored']:,} of {jobs}"
+    if counts["passed"] == total:
+        return f"All {jobs} passed" if total != 1 else "The job passed"
+    return f"{counts['passed']:,} of {jobs} passed" + (" so far" if state.exit_code is None else "")
+
+
+def _retried(job: JobState) -> Sequence[AttemptState]:
+    attempts = job.recent_attempts
+    if attempts and job.outcome in (None, "cancelled") and (last := attempts[-1].judgement) and last.verdict:
+        return attempts if last.verdict != "user" else attempts[:-1]
+    return attempts[:-1]
+
+
+def _wait_after(job: JobState, attempt: AttemptState) -> float:
+    following = job.attempts[attempt.number : attempt.number + 1]
+    if not following or attempt.ended is None or following[0].started is None:
+        return 0.0
+    return max(0.0, following[0].started - attempt.ended)
+
+
+def _varied_first(jobs: Sequence[JobState]) -> list[JobState]:
+    """Take one of each kind of failure before a second of any, so that a bounded list hides no kind."""
+    seen: Counter[object] = Counter()
+
+    def turn(job: JobState) -> tuple[int, bool]:
+        judgement = job.attempts[-1].judgement if job.attempts else None
+        kind = (job.job.group, job.outcome, judgement.cause if judgement else None)
+        seen[kind] += 1
+        return seen[kind], job.outcome != "failed"
+
+    return sorted(jobs, key=turn)

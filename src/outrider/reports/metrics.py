@@ -1,0 +1,33 @@
+"""What a metric's limits and name say about how to read it."""
+
+import re
+from typing import Literal
+
+from outrider.model.plan import Job
+
+Direction = Literal[1, -1]  # 1: more is better
+
+_RATE = re.compile(r"bw|bandwidth|throughput|speed|flops|[gm]bps|per_s(ec|econd)?$|accuracy", re.IGNORECASE)
+_TIME = re.compile(r"latency|time|duration|elapsed|seconds|_(s|sec|ms|us|ns)$", re.IGNORECASE)
+_COST = re.compile(r"loss|error|wrong|perplexity", re.IGNORECASE)
+
+
+def direction(job: Job, name: str) -> Direction | None:
+    """Which way is better. A one-sided limit says so; failing that, the name may."""
+    metric = job.metrics.get(name)
+    if metric and (metric.min is None) != (metric.max is None):
+        return 1 if metric.max is None else -1
+    if _RATE.search(name):
+        return 1
+    return -1 if is_time(name) or _COST.search(name) else None
+
+
+def is_time(name: str) -> bool:
+    return bool(_TIME.search(name))
+
+
+def out_of_range(job: Job, name: str, value: float) -> bool:
+    metric = job.metrics.get(name)
+    if metric is None:
+        return False
+    return (metric.min is not None and value < metric.min) or (metric.max is not None and value > metric.max)

@@ -1,0 +1,138 @@
+"""The closing summary and `outrider status`. Their length is bounded, however large the run."""
+
+import shlex
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TextIO
+
+from outrider.model.state import JobState, RunState
+from outrider.reports import PAGE_FILE, digest, overview, results, text
+from outrider.reports.activity import Activity
+from outrider.reports.digest import Digest
+from outrider.reports.terminal import Terminal
+
+FAILURES_IN_FULL = 10
+LOG_LINES = 15
+MOST_LINES = 20  # in any other list
+
+
+def print_summary(state: RunState, folder: Path, stream: TextIO, *, logs: bool = True) -> None:
+    """`logs=False` leaves out the end of each log, for where the user has just seen it."""
+    terminal, found = Terminal(stream), Digest(state, results.build(state), folder)
+    for job in found.failures[:FAILURES_IN_FULL]:
+        _failure(terminal, found, job, folder, LOG_LINES if logs else 0)
+    _failures_in_brief(terminal, "More failures", found.failures[FAILURES_IN_FULL:])
+    _retries(terminal, found)
+    _remarks(terminal, found)
+    terminal.line()
+    terminal.line((f"{state.plan.name}: ", "bold"), (found.headline, found.tone))
+    terminal.line("  ", *overview.counts(state), f" in {text.duration(state.updated - state.began)}")
+    if found.test_tally:
+        terminal.line(f"  test cases: {found.test_tally}")
+    if found.time_lost:
+        terminal.line(f"  time lost to the infrastructure: {found.time_lost}")
+    terminal.line("  report: ", str(_short(folder) / PAGE_FILE))
+
+
+def print_status(state: RunState, folder: Path, stream: TextIO) -> None:
+    if state.exit_code is not None:
+        print_summary(state, folder, stream, logs=False)
+        Terminal(stream).line(f"  ended {_moment(state.updated)} with exit status {state.exit_code}")
+        return
+    terminal, found = Terminal(stream), Digest(state, results.build(state), folder)
+    activity, now = Activity(state), time.time()
+    progress = f"{overview.ended(state):,} of {text.plural(len(state.jobs), 'job')} ended"
+    terminal.line((state.plan.name, "bold"), f": {progress}, {overview.clock(now - state.began)} since it began")
+    terminal.line("  ", *overview.counts(state))
+    for line in (*overview.running(activity, now, MOST_LINES), *overview.waiting(state, activity, now, MOST_LINES)):
+        terminal.line(*line)
+    _failures_in_brief(terminal, "Failures", found.failures)
+    _retries(terminal, found)
+    _remarks(terminal, found)
+    terminal.line()
+    _ownership(terminal, state, folder)
+
+
+def _ownership(terminal: Terminal, state: RunState, folder: Path) -> None:
+    from outrider.journal import live_owner
+
+    where = shlex.quote(str(_short(folder)))
+    if live_owner(folder):
+        terminal.line(f"The run is {'stopping' if state.halting else 'going on'} in {where}")
+        return
+    if state.halting and state.halting.reason == "orphaned":
+        terminal.line(("The runner died, and its jobs were stopped.", "infra"))
+    else:
+        terminal.line((f"No runner is alive, and this is how the run stood at {_moment(state.updated)}.", "infra"))
+    terminal.line(f"  to go on:  outrider resume {where}")
+    terminal.line(f"  to end it: outrider cancel {where}")
+
+
+def _failure(terminal: Terminal, found: Digest, job: JobState, folder: Path, log_lines: int) -> None:
+    incident = digest.failure(job)
+    terminal.line()
+    terminal.line((f"{job.phase.upper()} ", digest.TONES[job.phase]), (incident.name, "bold"), ": ", incident.what)
+    if incident.attempt is None:
+        return
+    terminal.line("  ", f"{incident.fault}; " if incident.fault else "", incident.where)
+    if incident.evidence:
+        terminal.line("  evidence: ", incident.evidence)
+    if failing := found.failing_tests.get(incident.name):
+        terminal.line("  failed tests: ", text.listing([text.clip(name, 120) for name in failing]))
+    terminal.line("  log: ", str(_short(folder) / incident.attempt.log))
+    for line in incident.log_tail(folder, log_lines) if log_lines else ():
+        terminal.line(("  | ", "dim"), line.expandtabs())
+
+
+def _failures_in_brief(terminal: Terminal, title: str, jobs: Sequence[JobState]) -> None:
+    lines = [f"{job.job.name} {job.phase}: {text.clip(job.reason or '', 200)}" for job in jobs[:MOST_LINES]]
+    _section(terminal, title, lines, total=len(jobs))
+
+
+def _retries(terminal: Terminal, found: Digest) -> None:
+    if not found.retries:
+        return
+    terminal.line()
+    terminal.line(("Retries", "bold"))
+    for job, attempt in found.retries[:MOST_LINES]:
+        incident = digest.setback(job, attempt)
+        terminal.line(f"  {incident.name}, {incident.where}: ", (incident.fault or incident.what, "infra"))
+        if incident.fault:
+            terminal.line("    ", (incident.evidence or incident.what, "dim"))
+    _more(terminal, len(found.retries))
+
+
+def _remarks(terminal: Terminal, found: Digest) -> None:
+    _section(terminal, "Not run to the end", found.not_run)
+    _section(terminal, "Test results that could not be read", found.unreadable, "bad")
+    _section(terminal, "Stuck", [digest.describe_stuck(attempt) for attempt in found.stuck], "infra")
+    findings = [text.clip(str(finding), 1000) for finding in found.results.findings]
+    _section(terminal, "Nodes", findings + found.faulty_nodes, "infra")
+    if found.survey_coverage:
+        _section(terminal, "Survey", [found.survey_coverage], "good")
+
+
+def _section(terminal: Terminal, title: str, lines: Sequence[str], style: str = "", total: int = 0) -> None:
+    if lines:
+        terminal.line()
+        terminal.line((title, "bold"))
+        for line in lines[:MOST_LINES]:
+            terminal.line("  ", (line, style))
+        _more(terminal, total or len(lines))
+
+
+def _more(terminal: Terminal, total: int) -> None:
+    if total > MOST_LINES:
+        terminal.line((f"  and {total - MOST_LINES:,} more", "dim"))
+
+
+def _moment(at: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(at))
+
+
+def _short(folder: Path) -> Path:
+    try:
+        return folder.relative_to(Path.cwd())
+    except (OSError, ValueError):
+        return folder

@@ -1,0 +1,169 @@
+"""From the trials of `each` surveys to the nodes that explain the bad ones."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from outrider.model.state import JobState, RunState
+from outrider.reports import metrics, text
+from outrider.reports.trials import Trial, median, trials_of
+
+# node: that node is bad. one-of: the trials cannot tell these apart. link: they are bad only together.
+# general: so much went wrong that no node stands out. untested: no job says anything about them.
+Kind = Literal["node", "one-of", "link", "general", "untested"]
+_ORDER: tuple[Kind, ...] = ("node", "one-of", "link", "general", "untested")
+
+
+class Finding(Struct, gc=False):
+    kind: Kind
+    nodes: tuple[str, ...]
+    detail: str
+    survey: str | None = None  # the job table whose `each` showed it
+
+    def __str__(self) -> str:
+        return f"{self.subject}: {self.detail}"
+
+    @property
+    def subject(self) -> str:
+        if self.kind in ("one-of", "link") and len(self.nodes) == 2:
+            return (" or " if self.kind == "one-of" else " with ").join(self.nodes)
+        return text.hosts(self.nodes)
+
+
+def surveys(state: RunState) -> dict[str, list[JobState]]:
+    """The jobs that `each` made, in sets that can be compared: one for each job table and matrix row."""
+    found = defaultdict(list)
+    for job in state.jobs.values():
+        if job.job.each is not None:
+            row = ",".join(f"{key}={value}" for key, value in job.job.row.items())
+            found[f"{job.job.group}[{row}]" if row else job.job.group].append(job)
+    return found
+
+
+def find(state: RunState) -> list[Finding]:
+    findings: list[Finding] = []
+    tested: dict[str, set[str]] = defaultdict(set)
+    for name, jobs in surveys(state).items():
+        trials = trials_of(jobs, state.pardoned)
+        findings += _Inquiry(name, trials).findings()
+        tested[jobs[0].job.group].update(host for trial in trials for host in trial.hosts)
+    for group, hosts in state.plan.surveys.items():
+        if untested := tuple(host for host in hosts if host not in tested[group]):
+            words = "not tested yet" if state.exit_code is None else "not tested"
+            findings.append(Finding("untested", untested, f"{words} by {group}", group))
+    return _without_repeats(findings)
+
+
+def _without_repeats(findings: Sequence[Finding]) -> list[Finding]:
+    """What one survey leaves in doubt, another may have settled."""
+    named = {finding.nodes[0] for finding in findings if finding.kind == "node"}
+    kept: dict[object, Finding] = {}
+    for finding in sorted(findings, key=lambda finding: _ORDER.index(finding.kind)):
+        if finding.kind not in ("one-of", "link") or named.isdisjoint(finding.nodes):
+            per_survey = finding.survey if finding.kind in ("general", "untested") else None
+            kept.setdefault((finding.kind, finding.nodes, per_survey), finding)
+    return list(kept.values())
+
+
+class _Inquiry:
+    """Explains the bad trials of one survey with as few nodes as it can, the worst node first.
+
+    Once a node is named, its trials say nothing more about its partners, which is what keeps them from blame.
+    """
+
+    def __init__(self, survey: str, trials: Sequence[Trial]) -> None:
+        self._survey = survey
+        self._trials = trials
+        self._by_host: dict[str, list[Trial]] = defaultdict(list)
+        for trial in trials:
+            for host in trial.hosts:
+                self._by_host[host].append(trial)
+        self._unexplained = dict.fromkeys(trial for trial in trials if trial.bad)
+        self._good = Counter(host for trial in trials if not trial.bad for host in trial.hosts)
+        self._good_trials = len(trials) - len(self._unexplained)
+
+    def findings(self) -> Iterator[Finding]:
+        if not self._good_trials and len(self._trials) > 1:
+            yield from self._among_all_bad()
+            return
+        for host in sorted(self._by_host, key=self._badness, reverse=True):
+            bad = [trial for trial in self._by_host[host] if trial in self._unexplained]
+            if bad and self._stands_out(host, len(bad)):
+                yield self._accuse(host, bad)
+        yield from self._leftovers()
+
+    def _badness(self, host: str) -> tuple[float, int]:
+        count = len(self._by_host[host])
+        return (count - self._good[host]) / count, count
+
+    def _stands_out(self, host: str, bad: int) -> bool:
+        """Whether it is bad nearly always, or often and far more often than the others."""
+        share = bad / (bad + self._good[host])
+        others_bad, others_good = len(self._unexplained) - bad, self._good_trials - self._good[host]
+        others_share = others_bad / max(1, others_bad + others_good)
+        return share > 2 / 3 or (bad >= 3 and share >= 1 / 3 and share > 3 * others_share)
+
+    def _accuse(self, host: str, bad: Sequence[Trial]) -> Finding:
+        always_there = set(bad[0].hosts).intersection(*(trial.hosts for trial in bad))
+        alike = [other for other in bad[0].hosts if other in always_there and self._good[other] <= self._good[host]]
+        nodes = [node for node in alike if all(node in trial.blamed for trial in bad)] or alike
+        for trial in bad:
+            del self._unexplained[trial]
+        if len(nodes) == 1:
+            return self._name(nodes[0])
+        doubt = f"one {'pair' if len(bad[0].hosts) == 2 else 'group'} cannot tell which"
+        return Finding("one-of", tuple(nodes), f"{_symptom(bad, '')}; {doubt}", self._survey)
+
+    def _name(self, host: str) -> Finding:
+        own = self._by_host[host]
+        bad = [trial for trial in own if trial.bad]
+        return Finding("node", (host,), _symptom(bad, _extent(bad, own)), self._survey)
+
+    def _among_all_bad(self) -> Iterator[Finding]:
+        blamed = {trial.blamed[0]: None for trial in self._trials if len(trial.blamed) == 1}
+        if len(blamed) * 2 <= len(self._by_host):
+            yield from map(self._name, blamed)
+            if all(not blamed.keys().isdisjoint(trial.hosts) for trial in self._trials):
+                return
+        detail = f"all {len(self._trials):,} jobs of {self._survey} went wrong, so look for a cause that they share"
+        yield Finding("general", tuple(self._by_host), detail, self._survey)
+
+    def _leftovers(self) -> Iterator[Finding]:
+        """Bad trials whose hosts did well in others."""
+        by_hosts = defaultdict(list)
+        for trial in self._unexplained:
+            by_hosts[trial.hosts].append(trial)
+        for hosts, bad in by_hosts.items():
+            if len(hosts) == 1:
+                yield self._name(hosts[0])
+                continue
+            good_together = sum(not trial.bad and trial.hosts == hosts for trial in self._by_host[hosts[0]])
+            if all(self._good[host] > good_together for host in hosts):
+                detail = f"{_symptom(bad, '')}; each does well with others, so look at the path between them"
+                yield Finding("link", hosts, detail, self._survey)
+            else:
+                extent = f" in {len(bad)} of {len(bad) + good_together} jobs"
+                yield Finding("one-of", hosts, f"{_symptom(bad, extent)}; these jobs cannot tell which", self._survey)
+
+
+def _extent(bad: Sequence[Trial], own: Sequence[Trial]) -> str:
+    if all(len(trial.hosts) == 2 for trial in own):
+        partners, bad_partners = (len({frozenset(trial.hosts) for trial in some}) for some in (own, bad))
+        return f" with {bad_partners:,} of {text.plural(partners, 'partner')}"
+    return f" in {len(bad):,} of {len(own):,} jobs" if len(own) > 1 else ""
+
+
+def _symptom(bad: Sequence[Trial], extent: str) -> str:
+    shortfalls = [trial.shortfall for trial in bad if trial.shortfall]
+    if not shortfalls:
+        causes = Counter(trial.cause or "" for trial in bad)
+        return f"failed{extent} ({text.listing([cause for cause, _ in causes.most_common()], 3)})"
+    metric = Counter(shortfall.metric for shortfall in shortfalls).most_common(1)[0][0]
+    measured = [shortfall for shortfall in shortfalls if shortfall.metric == metric]
+    word = "slow" if measured[0].direction > 0 or metrics.is_time(metric) else "high"
+    if len(shortfalls) < len(bad):
+        word += " or failing"
+    value, usual = text.number(median([shortfall.value for shortfall in measured])), text.number(measured[0].usual)
+    return f"{word}{extent}, {value} against a median of {usual} ({metric})"

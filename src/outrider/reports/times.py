@@ -1,0 +1,75 @@
+"""Where a job's time went."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from outrider.model.state import AttemptState, JobState
+
+
+class Times(Struct, gc=False):
+    """Seconds. `lost` is part of `running`; what `wall` holds beyond `queued` and `running` is waiting to retry."""
+
+    queued: float = 0.0
+    running: float = 0.0
+    lost: float = 0.0
+    wall: float = 0.0  # from the first submit to the end of the last attempt
+    productive: float | None = None  # the share of `wall` whose work was kept
+
+
+def of_job(job: JobState, now: float) -> Times:
+    attempts = [attempt for attempt in job.recent_attempts if attempt.id is not None]
+    if not attempts:
+        return Times()
+    queued = running = lost = 0.0
+    for attempt in attempts:
+        start, end = span(attempt, job.concluded or now)
+        queued += start - attempt.submitted
+        running += end - start
+        lost += lost_by(attempt, job)
+    last_moment = end if job.outcome else max(end, now)
+    return _rounded(queued, running, lost, last_moment - attempts[0].submitted)
+
+
+def total(parts: Iterable[Times]) -> Times:
+    queued = running = lost = wall = 0.0
+    for part in parts:
+        queued += part.queued
+        running += part.running
+        lost += part.lost
+        wall += part.wall
+    return _rounded(queued, running, lost, wall)
+
+
+def span(attempt: AttemptState, now: float) -> tuple[float, float]:
+    """When it began and ceased to hold machines for its command. One that never did has an empty span."""
+    end = max(now, attempt.started or attempt.submitted) if attempt.ended is None else attempt.ended
+    if attempt.started is not None:
+        return min(attempt.started, end), end
+    if attempt.placed is not None and attempt.ended is not None:  # its start was missed, or it died preparing
+        return min(attempt.placed, end), end
+    return end, end
+
+
+def lost_by(attempt: AttemptState, job: JobState) -> float:
+    """The running time after its last checkpoint, where something other than the job cut it short."""
+    if attempt.ended is None or not _was_cut_short(attempt, job):
+        return 0.0
+    start, end = span(attempt, attempt.ended)
+    return max(0.0, end - max(start, attempt.saved or start))
+
+
+def _was_cut_short(attempt: AttemptState, job: JobState) -> bool:
+    verdict = attempt.judgement.verdict if attempt.judgement else None
+    if verdict == "unclear":  # the job's own failure, unless it was given another try
+        return attempt is not job.attempts[-1] or job.outcome is None
+    if verdict == "preempted":  # with no notice and exit 0, it ended a stage of its own accord (`done_when`)
+        by_itself = attempt.ending is None or attempt.ending.kind == "exited"
+        undisturbed = all(record.code == 0 and not record.notice and not record.stopped for record in attempt.exits)
+        return not (by_itself and attempt.exits and undisturbed)
+    return verdict == "infra" or attempt.stop == "orphaned"
+
+
+def _rounded(queued: float, running: float, lost: float, wall: float) -> Times:
+    productive = round(min(1.0, (running - lost) / wall), 4) if wall > 0 else None
+    return Times(round(queued, 3), round(running, 3), round(lost, 3), round(wall, 3), productive)
