@@ -1,0 +1,198 @@
+"""Expanding one `[jobs.NAME]` table to its jobs: by matrix row, then by copy, then by team of hosts."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from outrider.model.plan import Cluster, Job
+from outrider.spec import matrix, surveys
+from outrider.spec.config import Config
+from outrider.spec.kinds import Section, merged
+from outrider.spec.matrix import Row
+from outrider.spec.messages import Place, quoted
+from outrider.spec.templates import Templates
+
+log = logging.getLogger("outrider.spec")
+
+MAX_JOBS = 200_000
+
+ListNodes = Callable[[Cluster, Job], list[str]]
+
+_COMMAND_KEYS = ("command", "setup", "preflight", "done_when")
+_TEXT_KEYS = ("cwd", "checkpoint_dir", "image")
+
+
+@dataclass
+class Context:
+    """What the groups of one scenario share."""
+
+    config: Config
+    cluster: Cluster  # of the jobs that name none
+    defaults: Mapping[str, Any]
+    templates: Templates
+    list_nodes: ListNodes | None
+    clusters: dict[str, Cluster] = field(default_factory=dict)  # those met so far
+    _inherited: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def resolve(self, own: Section) -> tuple[Cluster, dict[str, Any]]:
+        """A job's cluster, and its keys: the cluster's, then the defaults, then its own."""
+        cluster = self.config.cluster(own["cluster"], own.place.at("cluster")) if "cluster" in own else self.cluster
+        if cluster.name not in self.clusters:
+            self.clusters[cluster.name] = cluster
+            self._inherited[cluster.name] = merged(self.config.job_keys(cluster), self.defaults)
+        return cluster, merged(self._inherited[cluster.name], own)
+
+
+class _Shape(NamedTuple):
+    """What the rows that set the same job keys have in common."""
+
+    job: Job
+    repeat: int | None
+    hosts: tuple[str, ...]  # what `each` covers
+    varying: dict[str, Any]  # the fields that hold a `$(key)`
+    metrics: Mapping[str, Section]  # if a threshold varies
+
+    @property
+    def size(self) -> int:
+        return (self.repeat or 1) * (surveys.team_count(self.job.each, len(self.hosts)) if self.job.each else 1)
+
+
+class Group:
+    def __init__(self, name: str, own: Section, context: Context) -> None:
+        self.name = name
+        self.place = own.place
+        self._own = own
+        self._context = context
+        self._cluster, self._keys = context.resolve(own)
+        self._matrix: matrix.Matrix = self._keys.get("matrix", {})
+        self._shapes: dict[tuple[str | None, ...], _Shape] = {}
+        self._rows: list[tuple[Row, _Shape]] = []
+
+    def least_size(self) -> int:
+        """Known without expanding anything or asking the cluster."""
+        return matrix.row_count(self._matrix) * int(self._keys.get("repeat", 1))
+
+    def prepare(self) -> int:
+        """Check the group's keys, and return how many jobs it makes."""
+        self._rows = [(row, self._shape(row)) for row in matrix.rows(self._matrix)]
+        return sum(shape.size for _, shape in self._rows)
+
+    def surveyed_hosts(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(host for shape in self._shapes.values() for host in shape.hosts))
+
+    def jobs(self) -> Iterator[Job]:
+        for row, shape in self._rows:
+            name = self.name + matrix.label(row)
+            if shape.repeat is None:
+                yield from self._placed(shape, name, row, row)
+            for index in range(shape.repeat or 0):
+                variables = {**row, "OUTRIDER_INDEX": str(index), "OUTRIDER_COUNT": str(shape.repeat)}
+                yield from self._placed(shape, f"{name}[{index}]", row, variables)
+
+    def _placed(self, shape: _Shape, name: str, row: Row, variables: Row) -> list[Job]:
+        job = shape.job
+        if variables or shape.metrics:
+            fields = {key: _substituted(value, variables) for key, value in shape.varying.items()}
+            env = fields.pop("env", job.env)
+            if shape.metrics:
+                fields["metrics"] = _metrics(shape.metrics, variables, self.place)
+            job = replace(job, name=name, row=row, env={**env, **variables} if env else variables, **fields)
+        if not job.each:
+            return [job]
+        return [
+            replace(job, name=name + surveys.label(team), hosts=team) for team in surveys.teams(job.each, shape.hosts)
+        ]
+
+    def _shape(self, row: Row) -> _Shape:
+        settings = tuple(map(row.get, matrix.SETTING_KEYS))
+        if settings not in self._shapes:
+            self._shapes[settings] = self._new_shape(row)
+        return self._shapes[settings]
+
+    def _new_shape(self, row: Row) -> _Shape:
+        own, cluster, keys = self._own, self._cluster, self._keys
+        if settings := {key: row[key] for key in matrix.SETTING_KEYS if key in row}:
+            counts = {key: int(settings[key]) for key in ("nodes", "gpus") if key in settings}
+            own = Section(self.place, {**own, **settings, **counts})
+            cluster, keys = self._context.resolve(own)
+        job = self._context.templates.build(self.name, cluster, keys, own)
+        metrics = keys.get("metrics", {})
+        if metrics and not any(
+            isinstance(table.get(side), str) for table in metrics.values() for side in ("min", "max")
+        ):
+            job, metrics = replace(job, metrics=_metrics(metrics, {}, self.place)), {}
+        if row and not self._shapes:
+            self._warn_of_shell_references(job, row)
+        hosts = job.hosts or self._listed_hosts(cluster, job) if job.each else ()
+        varying = _varying_fields(job, row) if row or "repeat" in keys else {}
+        return _Shape(job, keys.get("repeat"), hosts, varying, metrics)
+
+    def _listed_hosts(self, cluster: Cluster, job: Job) -> tuple[str, ...]:
+        place = self.place.at("each")
+        if self._context.list_nodes is None:
+            raise place.error(
+                "without `hosts` it must ask the cluster for its nodes, which a dry run does not do; "
+                "name some, as in --set 'hosts=n[1-4]'"
+            )
+        excluded = set(job.exclude)
+        hosts = tuple(host for host in dict.fromkeys(self._context.list_nodes(cluster, job)) if host not in excluded)
+        if len(hosts) < job.nodes:
+            raise place.error(
+                f"it needs at least {job.nodes} node(s), but the cluster {quoted(cluster.name)} has {len(hosts)} "
+                "that could take the job; name the nodes in `hosts`, or ask for less"
+            )
+        return hosts
+
+    def _warn_of_shell_references(self, job: Job, row: Row) -> None:
+        for key in _COMMAND_KEYS:
+            command = getattr(job, key)
+            for _, name in matrix.REFERENCE.findall(command) if isinstance(command, str) else ():
+                if name in row:
+                    advice = f'the shell will run $({name}) as a command; for the matrix value, write "${name}"'
+                    log.warning("%s", self.place.at(key).error(advice))
+
+
+def _varying_fields(job: Job, row: Row) -> dict[str, Any]:
+    """Shell strings are not among them: a value that is pasted into one could run as code."""
+    texts = {key: (getattr(job, key) or "",) for key in _TEXT_KEYS if key != "image" or key not in row}
+    texts |= {key: getattr(job, key) for key in _COMMAND_KEYS if isinstance(getattr(job, key), tuple)}
+    texts["env"] = tuple(job.env.values())
+    return {key: getattr(job, key) for key, words in texts.items() if any("$(" in word for word in words)}
+
+
+def _substituted(value: str | tuple[str, ...] | dict[str, str], variables: Row) -> Any:
+    if isinstance(value, str):
+        return matrix.substitute(value, variables)
+    if isinstance(value, tuple):
+        return tuple([matrix.substitute(word, variables) for word in value])
+    return {name: matrix.substitute(text, variables) for name, text in value.items()}
+
+
+def _metrics(tables: Mapping[str, Section], variables: Row, place: Place) -> dict[str, Any]:
+    return {name: matrix.metric(table, variables, place.at("metrics", name)) for name, table in tables.items()}
+
+
+def expand(groups: list[Group]) -> dict[str, Job]:
+    """All the jobs by name, in the order written. Too many are refused before any is made."""
+    _check_count(groups, Group.least_size)
+    _check_count(groups, Group.prepare)
+    jobs: dict[str, Job] = {}
+    names = {group.name for group in groups}
+    for group in groups:
+        for job in group.jobs():
+            if job.name in jobs or (job.name != group.name and job.name in names):
+                raise group.place.error(f"two jobs would be named {quoted(job.name)}; remove the repeated row or value")
+            jobs[job.name] = job
+    return jobs
+
+
+def _check_count(groups: list[Group], size_of: Callable[[Group], int]) -> None:
+    total = 0
+    for group in groups:
+        total += size_of(group)
+        if total > MAX_JOBS:
+            amount = f"at least {min(total, 10**18):,}"
+            raise group.place.error(f"the scenario makes {amount} jobs, and the limit is {MAX_JOBS:,}; split it up")

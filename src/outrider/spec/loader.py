@@ -1,0 +1,153 @@
+"""From a scenario to a `Plan`: read, override, merge, expand, select, check."""
+
+import json
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from outrider.model.plan import Cluster, Job, Plan, Source, Workspace
+from outrider.spec import keys, surveys
+from outrider.spec import overrides as overriding
+from outrider.spec.config import CLUSTER_VARIABLE, Config, config_layers
+from outrider.spec.files import place_of, read_toml
+from outrider.spec.groups import Context, Group, ListNodes, expand
+from outrider.spec.kinds import Section
+from outrider.spec.messages import Place, listed
+from outrider.spec.selection import select, with_dependencies
+from outrider.spec.templates import Templates
+from outrider.spec.waits import Waits
+from outrider.spec.workspaces import read_workspaces
+
+log = logging.getLogger("outrider.spec")
+
+_RUN_KEYS = ("max_parallel", "max_failures", "orphan_grace", "lease_margin")
+
+
+@dataclass(frozen=True)
+class Loaded:
+    plan: Plan
+    secrets: dict[str, str] = field(repr=False)  # variables to add to the runner's environment
+
+
+def load(
+    path: Path,
+    *,
+    cluster: str | None = None,
+    overrides: Sequence[str] = (),
+    patterns: Sequence[str] = (),
+    list_nodes: ListNodes | None = None,
+    detached: bool = False,
+) -> Loaded:
+    """Read a scenario file. Raises `InputError` for anything that is wrong with it.
+
+    `list_nodes` answers `each` without `hosts`. `detached` makes "never" the default of `orphan_grace`.
+    """
+    document, place = read_toml(path), place_of(path)
+    stored_path = str(place.folder / path.name) if path.is_file() else None
+    source = Source(str(place.folder), stored_path, cluster, tuple(overrides), tuple(patterns))
+    return _load(_with_defaults(document, path.stem, detached), place, source, list_nodes)
+
+
+def load_tables(
+    document: dict[str, Any],
+    *,
+    folder: Path,
+    cluster: str | None = None,
+    overrides: Sequence[str] = (),
+    patterns: Sequence[str] = (),
+    list_nodes: ListNodes | None = None,
+    detached: bool = False,
+) -> Loaded:
+    """As `load`, for tables made in Python. A key whose value is None counts as absent."""
+    place = Place("", folder.absolute())
+    source = Source(str(place.folder), None, cluster, tuple(overrides), tuple(patterns))
+    return _load(_with_defaults(document, "run", detached), place, source, list_nodes)
+
+
+def _with_defaults(document: Mapping[str, Any], name: str, detached: bool) -> dict[str, Any]:
+    defaults = {"name": name.encode(errors="replace").decode().strip() or "run"}
+    if detached:
+        defaults["orphan_grace"] = "never"
+    return defaults | {key: value for key, value in document.items() if value is not None}
+
+
+def _load(document: Mapping[str, Any], place: Place, source: Source, list_nodes: ListNodes | None) -> Loaded:
+    scenario: Section = keys.SCENARIO.read(document, place)
+    for override in source.overrides:
+        scenario = overriding.apply(scenario, override, place.folder)
+    if not scenario.get("jobs"):
+        raise place.error('there are no jobs; add a [jobs.NAME] table with a command = "..."')
+
+    config = Config([*config_layers(Path(source.path) if source.path else None), scenario])
+    workspaces, secrets = read_workspaces(scenario.get("workspaces", {}))
+    cluster = _default_cluster(scenario, config, source.cluster)
+    context = Context(config, cluster, scenario.get("defaults", {}), Templates(config.pools, workspaces), list_nodes)
+    groups = [Group(name, table, context) for name, table in scenario["jobs"].items()]
+    jobs = _checked_jobs(groups, source.patterns, scenario.get("max_parallel"), config)
+    if source.cluster:
+        _warn_of_other_clusters(jobs, cluster)
+
+    surveyed = {job.group for job in jobs if job.each}
+    plan = Plan(
+        name=scenario["name"],
+        source=_storable(source, workspaces, secrets),
+        jobs=tuple(surveys.take_turns(jobs) if surveyed else jobs),
+        clusters={job.cluster: context.clusters[job.cluster] for job in jobs},
+        pools={job.pool: config.pools[job.pool] for job in jobs if job.pool},
+        rules=config.rules,
+        surveys={group.name: group.surveyed_hosts() for group in groups if group.name in surveyed},
+        **{key: scenario[key] for key in _RUN_KEYS if key in scenario},
+    )
+    used = {job.workspace.credentials_env for job in jobs if job.workspace}
+    return Loaded(plan, {name: secret for name, secret in secrets.items() if name in used})
+
+
+def _default_cluster(scenario: Section, config: Config, asked: str | None) -> Cluster:
+    if asked:
+        return config.cluster(asked, Place("--cluster", Path()))
+    if not os.environ.get(CLUSTER_VARIABLE):
+        for table in (scenario.get("defaults", {}), scenario):
+            if "cluster" in table:
+                return config.cluster(table["cluster"], table.place.at("cluster"))
+    return config.cluster()
+
+
+def _checked_jobs(groups: list[Group], patterns: Sequence[str], max_parallel: int | None, config: Config) -> list[Job]:
+    jobs = expand(groups)
+    members = _by_group(jobs.values())
+    places = {group.name: group.place for group in groups}
+    waits = Waits(jobs, members, places)
+    if patterns:
+        jobs = {job.name: job for job in with_dependencies(select(jobs, patterns), jobs, members)}
+        waits = Waits(jobs, _by_group(jobs.values()), places)
+    waits.check_room(max_parallel, config.pools)
+    return list(jobs.values())
+
+
+def _by_group(jobs: Iterable[Job]) -> dict[str, list[Job]]:
+    members = defaultdict(list)
+    for job in jobs:
+        members[job.group].append(job)
+    return dict(members)
+
+
+def _warn_of_other_clusters(jobs: Sequence[Job], cluster: Cluster) -> None:
+    if elsewhere := list(dict.fromkeys(job.group for job in jobs if job.cluster != cluster.name)):
+        log.warning("--cluster does not move jobs that name their own cluster: %s", listed(elsewhere))
+
+
+def _storable(source: Source, workspaces: Mapping[str, Workspace], secrets: Mapping[str, str]) -> Source:
+    """The source, with the credentials in its overrides replaced by the names of their variables."""
+    overrides, stripped = [], False
+    for override in source.overrides:
+        safe = overriding.without_credentials(override)
+        stripped |= safe != override
+        overrides.append(safe)
+    for name, workspace in workspaces.items():
+        if stripped and workspace.credentials_env in secrets:
+            overrides.append(f"workspaces={{{json.dumps(name)}.credentials_env='{workspace.credentials_env}'}}")
+    return Source(source.folder, source.path, source.cluster, tuple(overrides), source.patterns)

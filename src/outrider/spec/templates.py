@@ -1,0 +1,122 @@
+"""From a job's merged keys to one checked `Job`, which the jobs of its group are then copied from."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from outrider.model.durations import format_duration
+from outrider.model.plan import Cluster, Job, Pool, Workspace
+from outrider.spec.files import read_text
+from outrider.spec.kinds import Section
+from outrider.spec.messages import Place, listed, quoted, unknown
+from outrider.spec.surveys import group_size
+
+MAX_SCRIPT_BYTES = 4 * 2**20  # Slurm's default limit
+
+DEPENDENCY_KEYS = ("needs", "after", "after_start", "stop_after")
+_NEED_THE_AGENT = ("setup", "preflight", "workspace", "stall_timeout", "notice_before", "notice_signal", "done_when")
+_WORKED_OUT = {"cluster", "script", "workspace", "each", "pool_units", "metrics"}
+_COPIED = frozenset(Job.__struct_fields__) - _WORKED_OUT - {"name", "group", "row", "native"}
+
+
+class Templates:
+    def __init__(self, pools: Mapping[str, Pool], workspaces: Mapping[str, Workspace]) -> None:
+        self._pools = pools
+        self._workspaces = workspaces
+        self._scripts: dict[str, str] = {}
+
+    def build(self, group: str, cluster: Cluster, keys: Mapping[str, Any], own: Section) -> Job:
+        """`keys` is everything that applies, and `own` the part that the job's table and its matrix row gave."""
+        place = own.place
+        if not keys.get("command") and not keys.get("script"):
+            raise place.error('there is nothing to run; add command = "..." or script = "FILE"')
+        fields = {key: value for key, value in keys.items() if key in _COPIED}
+        fields.update(_placement(keys, own), **_dependencies(group, keys, own))
+        if keys.get("script"):
+            fields["script"] = self._script(keys["script"], place.at("script"))
+        if keys.get("workspace"):
+            workspace = fields["workspace"] = _find("workspace", keys["workspace"], self._workspaces, place)
+            if workspace.credentials_env:
+                fields["pass_env"] = tuple(dict.fromkeys([*keys.get("pass_env", ()), workspace.credentials_env]))
+        if keys.get("pool"):
+            pool = _find("pool", keys["pool"], self._pools, place)
+            fields["pool_units"] = _units(keys.get("pool_units", 1), fields, pool, place.at("pool_units"))
+        job = Job(name=group, group=group, cluster=cluster.name, native=keys.get(cluster.backend, {}), **fields)
+        _check_bare(job, place)
+        _check_notice(job, own)
+        return job
+
+    def _script(self, path: str, place: Place) -> str:
+        if path not in self._scripts:
+            self._scripts[path] = read_text(Path(path), place, MAX_SCRIPT_BYTES)
+        if not self._scripts[path].strip():
+            raise place.error(f"{quoted(path)} is empty")
+        return self._scripts[path]
+
+
+def _find(key: str, name: str, known: Mapping[str, Any], place: Place) -> Any:
+    if name not in known:
+        raise place.at(key).error(unknown(key, name, known, f"define it in a [{key}s.NAME] table"))
+    return known[name]
+
+
+def _dependencies(group: str, keys: Mapping[str, Any], own: Section) -> dict[str, tuple[str, ...]]:
+    """`needs = ["build"]` in [defaults] does not make `build` wait for itself."""
+    return {
+        key: tuple(name for name in dict.fromkeys(keys[key]) if name != group or key in own)
+        for key in DEPENDENCY_KEYS
+        if key in keys
+    }
+
+
+def _placement(keys: Mapping[str, Any], own: Section) -> dict[str, Any]:
+    fields: dict[str, Any] = {"nodes": keys.get("nodes", 1)}
+    if each := keys.get("each"):
+        fields = {"nodes": group_size(each), "each": str(each)}
+        if own.get("nodes", fields["nodes"]) != fields["nodes"]:
+            raise own.place.error(
+                f"`each` makes jobs of {fields['nodes']} node(s), but `nodes` is {own['nodes']}; remove it"
+            )
+    if hosts := keys.get("hosts"):
+        excluded = set(keys.get("exclude", ()))
+        fields["hosts"] = tuple(host for host in hosts if host not in excluded) if excluded else hosts
+        if len(fields["hosts"]) < fields["nodes"]:
+            raise own.place.at("hosts").error(
+                f"the job needs {fields['nodes']} node(s), but `hosts` names {len(fields['hosts'])}"
+                + (" that `exclude` leaves" if excluded else "")
+            )
+    return fields
+
+
+def _units(written: int | str, fields: Mapping[str, Any], pool: Pool, place: Place) -> int:
+    units: int = {"nodes": fields["nodes"], "gpus": fields["nodes"] * fields.get("gpus", 0)}.get(str(written), written)
+    if not units:
+        raise place.error('it is "gpus", but the job asks for none; set `gpus`, or give a number')
+    if units > pool.size:
+        raise place.error(
+            f"the job takes {units} units of the pool {quoted(pool.name)}, whose size is {pool.size}, "
+            "so it could never start; ask for less, or raise the size"
+        )
+    return units
+
+
+def _check_bare(job: Job, place: Place) -> None:
+    if job.bare and (lost := [key for key in _NEED_THE_AGENT if getattr(job, key)]):
+        raise place.error(
+            f"`bare = true` runs without Outrider's agent, which is what provides {listed(lost)}; "
+            "remove one or the other"
+        )
+
+
+def _check_notice(job: Job, own: Section) -> None:
+    if job.notice_before is None:
+        return
+    place = own.place.at("notice_before")
+    limit = min((limit for limit in (job.time_limit, job.total_time_limit) if limit), default=None)
+    if limit is None and "notice_before" in own:
+        raise place.error("it counts back from `time_limit`, which the job does not have; add one")
+    if limit is not None and job.notice_before >= limit:
+        raise place.error(
+            f"{format_duration(job.notice_before)} is not less than the time limit of {format_duration(limit)}, "
+            "so the job would be told to stop as it starts"
+        )
