@@ -1,0 +1,141 @@
+"""Judge an attempt. Evidence in order: why we stopped it, the scheduler's facts, the rank that failed first, the log.
+
+Whatever reads a log is imported late, so that a run in which nothing fails never loads RE2 or a rule.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from outrider.model.facts import Ending, EndingKind, NodeExit
+from outrider.model.plan import Job, Rule, Verdict
+from outrider.model.records import Judgement
+from outrider.model.state import AttemptState
+
+_PASSED = Judgement()
+
+_ENDINGS: dict[EndingKind, tuple[Verdict, str, str]] = {
+    "out-of-memory": ("user", "out-of-memory", "The job used more memory than it asked for."),
+    "bad-request": ("user", "bad-request", "The job cannot run as it is written."),
+    "preempted": ("preempted", "preemption", "The scheduler took the job's machines away."),
+    "node-failure": ("infra", "node-failure", "A node failed under the job."),
+    "lost": ("infra", "lost", "The scheduler lost the job, and it left no exit record."),
+    "platform-error": ("infra", "platform-error", "The scheduler could not start or keep the job."),
+}
+_HARMLESS_ONCE_DONE: tuple[EndingKind, ...] = ("node-failure", "lost", "platform-error")
+
+
+def judge(job: Job, attempt: AttemptState, log: Path, rules: Sequence[Rule]) -> Judgement:
+    """The verdict on an attempt that has ended, with the metrics that it left. No verdict means that it passed."""
+    ended = _how_it_ended(job, attempt, log, rules)
+    measured = _measure(job, attempt, log, complete=True)
+    return replace(ended, metrics=measured.metrics, curve=measured.curve) if ended.verdict else measured
+
+
+def measure(job: Job, attempt: AttemptState, log: Path) -> Judgement:
+    """The same for an attempt that `stop_after` ended: what it measured must be right, but may be incomplete."""
+    return _measure(job, attempt, log, complete=False)
+
+
+def _measure(job: Job, attempt: AttemptState, log: Path, *, complete: bool) -> Judgement:
+    if not job.judged_on_output and not any(record.metrics for record in attempt.exits):
+        return _PASSED
+    from outrider.diagnosis import metrics
+
+    return metrics.check(job, attempt.exits, log, complete=complete)
+
+
+def _how_it_ended(job: Job, attempt: AttemptState, log: Path, rules: Sequence[Rule]) -> Judgement:
+    exits, ending = attempt.exits, attempt.ending or Ending()
+    succeeded = _all_succeeded(job, exits)
+    if {record.done for record in exits} - {None} == {True} and (succeeded or _was_warned(job, exits)):
+        return _PASSED
+    if judgement := _failed_preflight(exits) or _time_limit(job, attempt):
+        return judgement
+    stalled = any(record.stopped == "stall" for record in exits)
+    if not stalled:
+        finished = succeeded and all(record.clean for record in exits) and ending.kind in _HARMLESS_ONCE_DONE
+        if judgement := _after_notice(job, exits) or (None if finished else _from_scheduler(attempt, ending)):
+            return judgement
+
+    terminated = next((record for record in exits if record.notice == "terminated"), None)
+    if terminated and not stalled and not any(record.code and _undisturbed(record) for record in exits):
+        return _interrupted(terminated)
+    if succeeded:
+        return _not_done(exits) or _PASSED
+    if job.bare and not exits and (ending.kind, ending.exit_code) == ("exited", 0):
+        return _PASSED
+    from outrider.diagnosis import failures
+
+    judgement = failures.explain(job, attempt, log, rules)
+    # A scheduler also sends SIGTERM to the ranks that outlive a failed one, so that rank's own reason comes first.
+    return _interrupted(terminated) if terminated and not stalled and judgement.verdict == "unclear" else judgement
+
+
+def _all_succeeded(job: Job, exits: Sequence[NodeExit]) -> bool:
+    expected = 1 if job.script else job.nodes
+    return len(exits) >= expected and all(record.code == 0 and record.stopped is None for record in exits)
+
+
+def _was_warned(job: Job, exits: Sequence[NodeExit]) -> bool:
+    return job.resumable and any(record.notice for record in exits)
+
+
+def _undisturbed(record: NodeExit) -> bool:
+    return record.stopped is None and record.notice is None
+
+
+def _failed_preflight(exits: Sequence[NodeExit]) -> Judgement | None:
+    """A check that hangs until it is stopped has failed too: that is how `nvidia-smi` meets a broken GPU."""
+    failed = [
+        record
+        for record in exits
+        if record.phase == "preflight"
+        and (record.stopped in ("stall", "time-limit") or (record.code != 0 and _undisturbed(record)))
+    ]
+    if not failed:
+        return None
+    record = failed[0]
+    evidence = record.message or f"preflight exited with status {record.code}"
+    blamed = tuple(dict.fromkeys(record.node for record in failed if record.node))
+    return Judgement("infra", "preflight", "The node failed its preflight check.", evidence, blamed=blamed)
+
+
+def _time_limit(job: Job, attempt: AttemptState) -> Judgement | None:
+    by_scheduler = attempt.ending if attempt.ending and attempt.ending.kind == "time-limit" else None
+    by_us = attempt.stop == "time-limit" or any(record.stopped == "time-limit" for record in attempt.exits)
+    if not by_us and not by_scheduler:
+        return None
+    evidence = (by_scheduler and by_scheduler.detail) or "stopped at its time limit"
+    return Judgement("preempted" if job.resumable else "user", "time-limit", "The job ran out of time.", evidence)
+
+
+def _after_notice(job: Job, exits: Sequence[NodeExit]) -> Judgement | None:
+    """The sender of a bare SIGTERM is left to the scheduler's account."""
+    ignored = (None, "terminated") if job.resumable else (None, "terminated", "time-limit")
+    return next((_interrupted(record) for record in exits if record.notice not in ignored), None)
+
+
+def _interrupted(record: NodeExit) -> Judgement:
+    where = f" on {record.node}" if record.node else ""
+    if record.notice == "time-limit":
+        return Judgement("preempted", "time-limit", "The job stopped ahead of its time limit.", f"notice{where}")
+    evidence = f"SIGTERM{where}" if record.notice == "terminated" else f"notice of {record.notice}{where}"
+    return Judgement("preempted", "preemption", "The job was told to give up its machines.", evidence)
+
+
+def _from_scheduler(attempt: AttemptState, ending: Ending) -> Judgement | None:
+    if ending.kind not in _ENDINGS:
+        return None
+    verdict, cause, explanation = _ENDINGS[ending.kind]
+    blamed = ending.nodes if verdict == "infra" else ()
+    if ending.kind == "node-failure" and not blamed and len(attempt.nodes) == 1:
+        blamed = attempt.nodes
+    return Judgement(verdict, cause, explanation, ending.detail or ending.kind, blamed=blamed)
+
+
+def _not_done(exits: Sequence[NodeExit]) -> Judgement | None:
+    if all(record.done is not False for record in exits):
+        return None
+    return Judgement("preempted", "not-done", "The job has more to do.", "exit status 0, but done_when failed")

@@ -1,0 +1,194 @@
+"""Turn lines into clues: the lines that a rule matches, each with what was going on around it."""
+
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from outrider.diagnosis import shapes
+from outrider.diagnosis.rulebook import Kind, Rulebook, Signature
+from outrider.diagnosis.suites import Suite
+
+_CLUES_AT_EACH_END = 25  # of one signature in one scope; those between add nothing but time
+
+
+@dataclass
+class Speaker:
+    """One process, as far as prefixes tell processes apart, and where it stands in its output."""
+
+    suite: Suite = field(default_factory=Suite)
+    steps: int = 0  # lines of progress so far
+    chatter: int = 0  # other lines that say nothing of a failure
+    recovered: int = -1  # the position of its latest recovery
+    chain: int = 0  # shared by the lines of one exception, its causes and its details
+    chain_open: bool = False
+    in_traceback: bool = False
+    frame_indent: int | None = None
+    in_advice: bool = False
+    aside: bool = False  # the exception at hand does not end the program
+    warned: bool = False  # the exception at hand came with a warning, or from a side thread
+    previous: str = ""
+    latest: "Clue | None" = None
+
+
+@dataclass
+class Clue:
+    signature: Signature
+    speaker: Speaker
+    text: str  # the whole line
+    line: int
+    position: int  # orders the clues, also within one line
+    chain: int
+    soft: bool  # reported by a program that meant to go on
+    raised: bool
+    steps: int
+    all_steps: int
+    chatter: int
+
+    @property
+    def kind(self) -> Kind:
+        return self.signature.kind
+
+
+class Scope:
+    """The clues about one failed test, or about everything else."""
+
+    def __init__(self) -> None:
+        self._by_signature: dict[Signature, list[Clue]] = defaultdict(list)
+
+    def add(self, clue: Clue) -> None:
+        alike = self._by_signature[clue.signature]
+        if len(alike) == 2 * _CLUES_AT_EACH_END:
+            del alike[_CLUES_AT_EACH_END]
+        alike.append(clue)
+
+    def clues(self) -> list[Clue]:
+        return sorted(itertools.chain(*self._by_signature.values()), key=lambda clue: clue.position)
+
+
+class Collector:
+    def __init__(self, ours: Rulebook, theirs: Rulebook | None) -> None:
+        self.general = Scope()
+        self.tests: dict[tuple[str, str], Scope] = defaultdict(Scope)
+        self.all_steps = 0
+        self.last_line: tuple[int, str] | None = None
+        self._ours, self._theirs = ours, theirs
+        self._speakers: dict[str, Speaker] = defaultdict(Speaker)
+        self._counter = itertools.count(1)
+
+    def skip(self) -> None:
+        """Some lines go unread, so nobody is known to be inside a traceback or a test's report."""
+        for speaker in self._speakers.values():
+            speaker.suite, speaker.frame_indent, speaker.in_traceback = Suite(), None, False
+
+    def read(self, number: int, line: str) -> None:
+        source, body = shapes.split_prefix(line)
+        if not body:
+            return
+        self.last_line = number, line
+        speaker = self._speakers[source]
+        text = speaker.suite.read(body)
+        if not text or self._is_traceback(speaker, text):
+            return
+        self._follow_chain(speaker, text)
+        if signature := self._match(speaker, text, line):
+            self._note(source, signature, number, line, text)
+        elif shapes.announces_retry(text):
+            self._soften_latest(speaker)
+        elif not speaker.chain_open and not speaker.in_advice and not text[0].isspace():
+            speaker.chatter += 1
+        speaker.previous = text
+
+    def _is_traceback(self, speaker: Speaker, text: str) -> bool:
+        """Whether the line is the scaffolding of a traceback: its heading, a frame, or a frame's source."""
+        if frame := shapes.FRAME.match(text):
+            speaker.frame_indent = len(frame[1])
+            return True
+        if speaker.frame_indent is not None and len(text) - len(text.lstrip(" |")) > speaker.frame_indent:
+            return True
+        speaker.frame_indent = None
+        if shapes.CHAIN_LINK.match(text):
+            speaker.in_traceback = True
+        elif shapes.TRACEBACK.search(text):
+            if not speaker.in_traceback:
+                self._begin_chain(speaker)
+                speaker.aside = bool(shapes.ASIDE.match(speaker.previous))
+                speaker.warned = bool(shapes.THREAD.match(speaker.previous)) or shapes.is_soft(speaker.previous)
+            speaker.in_traceback = True
+            return text.endswith("last):")
+        else:
+            return False
+        return True
+
+    def _follow_chain(self, speaker: Speaker, text: str) -> None:
+        raised = bool(shapes.EXCEPTION.match(text))
+        in_report = speaker.suite.part == "report"
+        if not (speaker.in_traceback or (speaker.chain_open and (in_report or shapes.DETAIL.match(text)))):
+            self._begin_chain(speaker)
+        speaker.chain_open = speaker.chain_open or speaker.in_traceback or raised
+        speaker.in_traceback = False
+
+    def _begin_chain(self, speaker: Speaker) -> None:
+        speaker.chain = next(self._counter)
+        speaker.chain_open = speaker.aside = speaker.warned = False
+
+    def _match(self, speaker: Speaker, text: str, line: str) -> Signature | None:
+        if self._theirs:
+            # The whole line too, for a pattern that names a prefix; but never a test's name.
+            whole = text if speaker.suite.part == "summary" else line
+            if signature := self._theirs.first_match(text) or self._theirs.first_match(whole):
+                return signature
+        if speaker.in_advice and shapes.LIST_ITEM.match(text):
+            return None
+        signature = self._ours.first_match(text)
+        if signature is None and not text.endswith(":"):
+            speaker.in_advice = False
+            return None
+        claim = shapes.without_advice(text)
+        speaker.in_advice = claim != text
+        if shapes.is_code(text):
+            return None
+        return signature if claim == text else self._ours.first_match(claim)
+
+    def _note(self, source: str, signature: Signature, number: int, line: str, text: str) -> None:
+        speaker, position = self._speakers[source], next(self._counter)
+        if signature.kind == "progress":
+            speaker.steps += 1
+            self.all_steps += 1
+        elif signature.kind == "recovery":
+            speaker.recovered = position
+        elif signature.kind != "noise" and (scope := self._scope(source, text)):
+            if signature.kind == "remark":
+                if shapes.announces_retry(text):
+                    self._soften_latest(speaker)
+                elif not speaker.chain_open:
+                    speaker.chatter += 1
+            soft = _is_soft(speaker, signature, text)
+            moment = speaker.steps, self.all_steps, speaker.chatter
+            clue = Clue(signature, speaker, line, number, position, speaker.chain, soft, speaker.chain_open, *moment)
+            scope.add(clue)
+            speaker.latest = speaker.latest if signature.kind == "remark" else clue
+
+    def _scope(self, source: str, text: str) -> Scope | None:
+        suite = self._speakers[source].suite
+        if suite.test is None:
+            return self.general
+        # A summary line is cut to the terminal's width, so it counts only where the full report is missing.
+        if suite.part == "summary" and (source, suite.test) in self.tests:
+            return None
+        if suite.part == "summary" and text.endswith("...") and not text.lower().startswith("assert"):
+            return self.general
+        return self.tests[source, suite.test]
+
+    def _soften_latest(self, speaker: Speaker) -> None:
+        """A line such as "retrying in 5 s" speaks of the error just before it."""
+        clue = speaker.latest
+        if clue and clue.signature.verdict != "user" and speaker.chatter - clue.chatter <= 2:
+            clue.soft = True
+
+
+def _is_soft(speaker: Speaker, signature: Signature, text: str) -> bool:
+    if speaker.aside:
+        return True
+    if signature.verdict != "user" and (speaker.warned or speaker.suite.part == "captured"):
+        return True
+    return not speaker.chain_open and shapes.is_soft(text)

@@ -1,0 +1,108 @@
+"""Explain a failure that neither we nor the scheduler caused, from its exit records and its output."""
+
+import re
+import signal
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from outrider.diagnosis import blocks
+from outrider.diagnosis.logs import Finding, examine, locate, quoted_part
+from outrider.model.errors import EXIT_INFRA
+from outrider.model.facts import NodeExit
+from outrider.model.plan import Job, Rule
+from outrider.model.records import Judgement
+from outrider.model.state import AttemptState
+
+_KILLED = 128 + signal.SIGKILL
+_WORKSPACE_TIMEOUTS = (124, EXIT_INFRA)  # its own work hung; it waited too long for another builder
+
+
+def explain(job: Job, attempt: AttemptState, log: Path, rules: Sequence[Rule]) -> Judgement:
+    failed = [record for record in attempt.exits if record.code != 0 and record.stopped is None]
+    first = min(failed, key=lambda record: (record.notice is not None, not record.first), default=None)
+    if first and first.phase == "workspace" and first.code in _WORKSPACE_TIMEOUTS:
+        return Judgement("infra", "workspace-timeout", "The workspace was not ready in time.", first.message)
+
+    finding = _read(attempt, first, log, rules)
+    if finding.names_cause:
+        blamed = _nodes_behind(finding.judgement.evidence, attempt, first) if finding.blames_node else ()
+        return replace(finding.judgement, blamed=blamed)
+    if stalled := next((record for record in attempt.exits if record.stopped == "stall"), None):
+        evidence = stalled.message or f"no output for {job.stall_timeout or 0:g} s"
+        return Judgement("unclear", "stall", "The job went silent, and was stopped.", evidence)
+    if first and first.phase == "workspace" and finding.kind != "symptom":
+        return Judgement("user", "workspace", "The workspace could not be prepared.", first.message)
+    return _from_status(attempt, first, finding)
+
+
+def _read(attempt: AttemptState, first: NodeExit | None, log: Path, rules: Sequence[Rule]) -> Finding:
+    """The first rank's own words, unless they name no cause and the whole log or the scheduler's words do."""
+    own = examine(blocks.of_text(f"{first.tail}\n{first.message}"), rules) if first and _has_words(first) else None
+    if own and own.names_cause and own.kind not in ("vague", "missing"):
+        return _placed(own, log)
+    whole = examine(blocks.of_file(log), rules)
+    if whole.names_cause:
+        return whole
+    if own and own.names_cause:
+        return _placed(own, log)
+    if attempt.ending and attempt.ending.detail:
+        told = examine(blocks.of_text(attempt.ending.detail), rules)
+        if told.names_cause:
+            return _placed(told, log)
+    if first and first.first and any(record.tail for record in attempt.exits):
+        # Symptoms that only its peers show are the result of its exit.
+        return _placed(own or examine(()), log)
+    return whole
+
+
+def _has_words(record: NodeExit) -> bool:
+    return bool(record.tail or record.message)
+
+
+def _placed(finding: Finding, log: Path) -> Finding:
+    line = locate(finding.judgement.evidence, blocks.of_file(log))
+    return finding._replace(judgement=replace(finding.judgement, line=line))
+
+
+def _nodes_behind(evidence: str, attempt: AttemptState, first: NodeExit | None) -> tuple[str, ...]:
+    """The node that printed the evidence. Where that cannot be told, none: a wrong guess spares the bad one."""
+    nodes = attempt.nodes or tuple(record.node for record in attempt.exits if record.node)
+    if len(set(nodes)) == 1:
+        return nodes[:1]
+    quote = quoted_part(evidence)
+    holders = [record for record in attempt.exits if record.node and _holds(record, quote)]
+    if holders:
+        return (first.node if first in holders and first else holders[0].node,)
+    words = re.findall(r"[\w-]+", evidence)
+    named = [node for node in nodes if node.partition(".")[0] in words]
+    return tuple(named) if len(named) == 1 else ()
+
+
+def _holds(record: NodeExit, quote: str) -> bool:
+    return locate(quote, blocks.of_text(record.tail)) is not None
+
+
+def _from_status(attempt: AttemptState, first: NodeExit | None, finding: Finding) -> Judgement:
+    code = first.code if first else attempt.ending.exit_code if attempt.ending else None
+    if finding.kind == "symptom":
+        return finding.judgement
+    if code == _KILLED:
+        return Judgement("unclear", "killed", "Something killed the job, and left no reason.", "SIGKILL (status 137)")
+    if not code and not first:
+        evidence = (attempt.ending and attempt.ending.detail) or "no exit record"
+        return Judgement("infra", "lost", "The job is gone, and not every rank left an exit record.", evidence)
+    status = _describe(code)
+    what = "setup" if first and first.phase == "setup" else "command"
+    explanation = f"The {what} ended with {status}, and nothing points at the infrastructure."
+    return replace(
+        finding.judgement, cause="exit", explanation=explanation, evidence=finding.judgement.evidence or status
+    )
+
+
+def _describe(code: int | None) -> str:
+    if code is None:
+        return "no exit status"
+    names = {128 + number: number.name for number in signal.Signals}
+    return f"exit status {code} ({names[code]})" if code in names else f"exit status {code}"

@@ -1,0 +1,133 @@
+"""Read the tables that nccl-tests prints, in any of their layouts."""
+
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from outrider.diagnosis.blocks import Block
+from outrider.diagnosis.shapes import split_prefix
+from outrider.model.records import Judgement
+
+_MAX_LINE = 1000
+
+# Columns come and go between versions and collectives, so a cell is known by its form and not by its place.
+_TIME = r"(?:\d+(?:\.\d+)?(?:e\+\d+)?|N/A)"
+_RATE = r"(?:\d+\.\d+(?:e[-+]\d+)?|N/A|-?nan|inf)"
+_CHECK = r"(?:\d+|\d(?:\.\d+)?e[-+]\d+|N/A)"
+_HALF = rf"\s+{_TIME}\s+{_RATE}\s+({_RATE})(?:\s+({_CHECK}))?"
+_ROW = re.compile(
+    rf"\s*(\d{{1,19}})\s+\d+(?:\s+[a-z]\w*){{0,2}}(?:\s+-?\d+)?{_HALF}(?:{_HALF})?(?:\s+\d{{4}}-\d\d-\d\d.*)?"
+)
+_LIBRARY_LINE = re.compile(r"(?:\[\d{4}-[^]]*\] )?(?:[A-Za-z][\w.-]*:\d+:\d+ \[\d+\] (?:\S+ )?NCCL |NCCL version )")
+_START = re.compile(r"#\s*nThread \d")
+_HEADER = re.compile(r"#\s+size\s+count\b.*\bbusbw\b")
+_OUT_OF_BOUNDS = re.compile(r"#\s*Out of bounds values\s*:\s*(\d{1,19})")
+_AVERAGE = re.compile(r"#\s*Avg bus bandwidth\s*:\s*(\d+(?:\.\d+)?(?:e[-+]\d+)?|-?nan|inf)")
+
+
+@dataclass
+class _Table:
+    bandwidth: dict[int, float] = field(default_factory=dict)  # the best by message size
+    wrong_cells: int = 0
+    out_of_bounds: int = 0
+    average: float | None = None  # its last line
+
+
+@dataclass
+class Report:
+    tables: list[_Table] = field(default_factory=list)
+    first_wrong: tuple[int, str] | None = None
+    last_line: tuple[int, str] | None = None
+    starts: int = 0
+    headers: int = 0
+    counts_wrong: bool = True  # the old layout has the largest rounding error in that column instead
+
+    def metrics(self) -> dict[str, list[float]]:
+        """One bandwidth for each table."""
+        return {
+            "busbw_avg": [table.average for table in self.tables if table.average is not None],
+            "busbw_peak": [max(table.bandwidth.values()) for table in self.tables if table.bandwidth],
+            "wrong": [float(self.wrong)] if self.tables else [],
+        }
+
+    def curve(self) -> tuple[tuple[int, float], ...]:
+        points = next((table.bandwidth for table in reversed(self.tables) if table.bandwidth), {})
+        return tuple(sorted(point for point in points.items() if point[0]))
+
+    @property
+    def wrong(self) -> int:
+        return sum(table.wrong_cells or table.out_of_bounds for table in self.tables)
+
+    @property
+    def unfinished(self) -> bool:
+        ended = sum(table.average is not None for table in self.tables)
+        return ended < max(self.starts, self.headers, len(self.tables))
+
+    def problem(self, *, complete: bool) -> Judgement | None:
+        if self.first_wrong:
+            line, text = self.first_wrong
+            return Judgement("user", "nccl-wrong-values", f"nccl-tests found wrong values ({self.wrong}).", text, line)
+        if complete and self.last_line and self.unfinished:
+            line, text = self.last_line
+            return Judgement("user", "nccl-cut-off", "The nccl-tests table stops before its end.", text, line)
+        if complete and not any(table.bandwidth for table in self.tables):
+            evidence = 'parser = "nccl" found no row of results'
+            return Judgement("user", "nccl-no-table", "The output holds no nccl-tests table.", evidence)
+        return None
+
+    def read(self, number: int, text: str) -> bool:
+        """Take the line in, if it is one of nccl-tests' own."""
+        wrong = False
+        if row := _ROW.fullmatch(text):
+            wrong = self._add_row(int(row[1]), [row[2], row[4]], [row[3], row[5]])
+        elif _START.match(text):
+            self.starts += 1
+        elif _HEADER.match(text):
+            self.headers += 1
+            self.counts_wrong = "error" not in text
+        elif footer := _OUT_OF_BOUNDS.match(text):
+            self._open_table().out_of_bounds += int(footer[1])
+            wrong = int(footer[1]) > 0
+        elif footer := _AVERAGE.match(text):
+            self._open_table().average = float(footer[1])
+        else:
+            return False
+        self.last_line = number, " ".join(text.split())
+        if wrong and not self.first_wrong:
+            self.first_wrong = self.last_line
+        return True
+
+    def _add_row(self, size: int, rates: list[str | None], checks: list[str | None]) -> bool:
+        table = self._open_table()
+        for rate in _numbers(rates):
+            table.bandwidth[size] = max(rate, table.bandwidth.get(size, 0.0))
+        wrong = int(sum(_numbers(checks))) if self.counts_wrong else 0
+        table.wrong_cells += wrong
+        return wrong > 0
+
+    def _open_table(self) -> _Table:
+        if not self.tables or self.tables[-1].average is not None:
+            self.tables.append(_Table())
+        return self.tables[-1]
+
+
+def parse(blocks: Iterable[Block]) -> Report:
+    report, begun = Report(), ""
+    for block in blocks:
+        if not report.unfinished and b"busbw" not in block.data and b"nThread" not in block.data:
+            continue
+        for number, line in block.lines():
+            text = split_prefix(line[:_MAX_LINE])[1]
+            # A row is printed cell by cell, so one of NCCL's own lines can land in the middle of it.
+            if library := _LIBRARY_LINE.search(text):
+                begun = (begun + text[: library.start()])[:_MAX_LINE]
+                continue
+            if not (begun and report.read(number, f"{begun} {text}")) and not report.read(number, text):
+                report.read(number, begun)
+            begun = ""
+    return report
+
+
+def _numbers(cells: Iterable[str | None]) -> list[float]:
+    return [value for cell in cells if cell and cell != "N/A" and math.isfinite(value := float(cell))]

@@ -1,0 +1,104 @@
+"""What a line looks like, apart from what it says: its prefix, and whether it is source code, advice or a warning.
+
+These patterns are anchored or bounded, so Python's `re` runs them in linear time.
+"""
+
+import re
+
+_PREFIX = re.compile(
+    r"""
+      \[?\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:?\d\d)?\]?(?:\ std(?:out|err)\ [FP])?(?:\ |$)  # CI, kubectl
+    | \[\d\d:\d\d:\d\d\]\ | \#\d+\ \d+\.\d+\ | \#\#\[error\] | ::error::                    # Jenkins, BuildKit, GitHub
+    | (?P<source>
+          \[(?:rank|default|worker|node|task|gw)?[ _-]?\d{1,6}\](?::|(?=\ ))       # torchrun, xdist
+        | \ {0,4}\d{1,6}:(?=\ |$)                                                  # srun --label
+        | \[\d+,\d+\](?:\[[^]]{1,80}\])?(?=<std)                                   # mpirun --tag-output
+        | \([\w.<>]{1,80}\ pid=\d+[^)]{0,60}\)                                     # Ray, vLLM
+        | \[pod/[^]]{1,200}\]                                                      # kubectl --prefix
+        | (?:\d+\.\d+\.\d+\.|[\w.-]{0,30}(?:node|gpu|worker|host|rank|ip-)[\w.-]{0,30})\d+:(?=\ |$)  # pdsh
+        | [a-z][\w.-]{0,60}[-_]\d+\ +\|                                            # docker compose
+      )(?:<std(?:out|err)>:)?\ ?
+    | (?:ERROR|CRITICAL)\ \d\d-\d\d\ [\d:]{8}\ \[?[\w./]{1,80}:\d+\](?:\ |$)       # vLLM's tracebacks
+    """,
+    re.VERBOSE,
+)
+
+_CODE = re.compile(
+    r"""\s*(?:
+      \++\ [\w./\[:] | \$\ \w | >>>\ | \#\ (?!Out\ of\ bounds)[A-Za-z] | //\ | @\w+[.(]   # echoed commands, comments
+    | -*>\ *\d+\ | │\ (?:❱\ )?\ *\d+\ | \d+\ \|\ | [\^~][\^~\ ]*$                         # listings
+    | (?:raise|throw)\ (?:new\ )?[\w.:]+(?:\(|$) | (?:def|class)\ \w+[(:] | except\ [\w.(][^:]*:$
+    | (?:if|elif|while|with|for)\ .*:$ | return\ .*["'(] | (?:echo|grep|printf)\ [-"']
+    | (?:print|self\.\w+|log(?:ger|ging)?\.\w+|warnings\.warn|pytest\.\w+|sys\.exit|sys\.std\w+\.write|re\.\w+)\(
+    | [A-Za-z_][\w.]*\ \+?=\ (?:[\[({]|[rfb]?["']|[\w.]+\() | (?:export\ )?[A-Z][A-Z0-9_]+=
+    | ["']?[\w.-]*(?:retry|retri|pattern|signature|ignore|known|expected)[\w.-]*["']?\ ?[:=]\ ?[\[("']
+    | [rfb]?"[^"]*",$ | [rfb]?'[^']*',$
+    )""",
+    re.VERBOSE,
+)
+
+_ADVICE = re.compile(
+    r"""(?:^|(?<=[.!:;\]]\ )|(?<=\())\s{0,40}(?:
+      (?:hint|tip|note|help|advice|suggestion|troubleshooting|usage\ note)s?\ ?: | if\ (?:you|this|the|it|that|a|an)\b
+    | (?:this|it|that|which)\ (?:\w+\ )?(?:may|might|can|could|usually|often|typically|is\ (?:typically|usually|often))\b
+    | (?:there\ are\ )?(?:some\ |several\ )?(?:possible|potential|common|likely|typical)\ (?:root\ )?(?:cause|reason)s
+    | (?:please\ )?(?:make\ sure|ensure|consider|check\ (?:that|if|whether|your|for))\b | in\ case\ of\b
+    | for\ (?:debugging|troubleshooting|more\ (?:info|details))
+    )""",
+    re.VERBOSE | re.IGNORECASE,
+)
+
+_RETRY = r"""
+      \bre-?trying\b | \bwill\ (?:be\ )?(?:retr|try\ again|reconnect) | \b(?:trying|retry)\ (?:again\ )?(?:in|after)\ \d
+    | \btrying\ again | \bretry\ (?:loop|\#?\d) | \bback(?:ing)?[ -]off\ (?:for\ )?[\w.]+[(s] | \breconnecting\b
+    | \b(?:tries|retries|attempts)\ (?:left|remaining) | \btrying\ to\ resume
+"""
+_RETRYING = re.compile(_RETRY, re.VERBOSE | re.IGNORECASE)
+
+_SOFT = re.compile(
+    r"""
+      (?-i:(?<!NCCL\ )\bWARN(?:ING)?\b | \b(?:INFO|DEBUG)\b | [a-z]Warning: | ^\[?[WI]\d{3,4}\ | ^\[[WI]\ | ^W:\ )
+    | \bwarn(?:ing)?[:\]] | \blevel"?[=:]\ ?"?(?:warn|info|debug)
+    | \b(?:non-?fatal|ignor(?:ed|ing)|harmless|continuing|falling\ back|skipping|optional|best.effort)\b
+    | \b(?:simulat(?:ed|ing)|inject(?:ed|ing)|mock(?:ed)?|fake|as\ expected|expected\ (?:error|failure))\b
+    | \b(?:previous|last|earlier)\ (?:run|job|attempt)\b |
+    """
+    + _RETRY,
+    re.VERBOSE | re.IGNORECASE,
+)
+
+EXCEPTION = re.compile(r"\s*(?:\| +)?(?:what\(\): +|(?:\w+\.)*\w*(?:Error|Exception|Exit|Failed|Timeout)\b(?::|$))")
+FRAME = re.compile(r'(\s*(?:\| +)?)File "[^"]*", line \d+')
+TRACEBACK = re.compile(r"Traceback \(most recent call last\)")
+CHAIN_LINK = re.compile(r"\s*(?:During handling of the above exception|The above exception was the direct cause)")
+DETAIL = re.compile(r"\s+\S|(?:caused by|reason|details?|(?:last|original|underlying) (?:error|exception))\b", re.I)
+ASIDE = re.compile(r"\s*(?:Exception ignored (?:in|on)|Error in atexit|--- Logging error ---)")
+THREAD = re.compile(r"\s*Exception in thread (?!\"main\")")
+LIST_ITEM = re.compile(r"\s*(?:[-*•]|\(?\d\)|\d\.)\s")
+
+
+def split_prefix(line: str) -> tuple[str, str]:
+    """Who printed the line, where it says so, and the rest of it."""
+    source, start = "", 0
+    while (prefix := _PREFIX.match(line, start)) and prefix.end() > start:
+        source, start = source or (prefix["source"] or "").strip(), prefix.end()
+    return source, line[start:]
+
+
+def is_code(text: str) -> bool:
+    return _CODE.match(text) is not None
+
+
+def without_advice(text: str) -> str:
+    """Advice names faults that did not happen."""
+    advice = _ADVICE.search(text)
+    return text[: advice.start()] if advice else text
+
+
+def is_soft(text: str) -> bool:
+    """Whether the program reports this and means to go on."""
+    return _SOFT.search(text) is not None
+
+
+def announces_retry(text: str) -> bool:
+    return _RETRYING.search(text) is not None

@@ -1,0 +1,106 @@
+"""Choose the clue that is the cause, which is often neither the first nor the last."""
+
+from collections.abc import Sequence
+
+from outrider.diagnosis.clues import Clue, Collector
+from outrider.diagnosis.rulebook import Kind
+
+_ERRORS: tuple[Kind, ...] = ("firm", "bug", "plain", "missing", "vague")  # most telling first
+_FAULTS: tuple[Kind, ...] = ("hard", "transient")
+
+_OWN_STEPS = 2  # lines of progress that show that the same process went on
+_ANY_STEPS = 50  # and that the job did, though its other ranks may run on for a while after one has died
+_NEAR = 3  # unrelated lines between a fault and what it explains
+
+
+def decide(found: Collector) -> Clue | None:
+    general = found.general.clues()
+    tests = [clue for scope in found.tests.values() if (clue := _cause(scope.clues(), found.all_steps))]
+    outside = _cause(general, found.all_steps)
+    if outside and outside.kind == "configured":
+        return outside
+    # One test that failed on its own merits fails every retry too.
+    own_merits = [clue for clue in tests if clue.signature.verdict == "user" and clue.kind not in ("vague", "remark")]
+    faults = [clue for clue in tests if clue.kind in (*_FAULTS, "configured")]
+    if own_merits or faults:
+        return (own_merits or faults)[0]
+    return _cause(sorted(general + tests, key=lambda clue: clue.position), found.all_steps) if tests else outside
+
+
+def _cause(clues: Sequence[Clue], all_steps: int) -> Clue | None:
+    errors = [clue for clue in clues if clue.kind in _ERRORS and _error_stands(clue, clues, all_steps)]
+    for rule in _of_kinds(clues, "configured"):
+        if not any(error.position > rule.position and _went_on(rule, error) for error in errors):
+            return rule
+    for fault in _of_kinds(clues, *_FAULTS):
+        if _fault_stands(fault, errors, all_steps) and not any(_outweighs(error, fault) for error in errors):
+            return fault
+    if errors:
+        return min(errors, key=lambda error: (_is_past(error, all_steps), error.soft, _ERRORS.index(error.kind)))
+    symptoms = [clue for clue in _of_kinds(clues, "symptom") if not _is_past(clue, all_steps)]
+    if symptoms:
+        return min(symptoms, key=lambda symptom: symptom.soft)
+    return next((clue for clue in reversed(clues) if clue.kind == "remark" and not clue.soft), None)
+
+
+def _of_kinds(clues: Sequence[Clue], *kinds: Kind) -> list[Clue]:
+    return [clue for kind in kinds for clue in clues if clue.kind == kind]
+
+
+def _is_past(clue: Clue, all_steps: int) -> bool:
+    """Whether the program got over it."""
+    speaker = clue.speaker
+    own_steps = 1 if clue.soft else _OWN_STEPS
+    return (
+        speaker.recovered > clue.position
+        or speaker.steps - clue.steps >= own_steps
+        or all_steps - clue.all_steps >= _ANY_STEPS
+    )
+
+
+def _went_on(earlier: Clue, later: Clue, own_steps: int = 1) -> bool:
+    """Whether the program did any work between the two."""
+    if earlier.position < earlier.speaker.recovered < later.position:
+        return True
+    if earlier.speaker is later.speaker:
+        return later.steps - earlier.steps >= own_steps
+    return later.all_steps - earlier.all_steps >= _ANY_STEPS
+
+
+def _error_stands(error: Clue, clues: Sequence[Clue], all_steps: int) -> bool:
+    if error.soft:
+        return error.kind in ("firm", "vague") and not _is_past(error, all_steps)
+    if all_steps - error.all_steps >= _ANY_STEPS and clues[-1].all_steps - error.all_steps >= _ANY_STEPS:
+        return False  # something else went wrong much later
+    wraps_symptom = error.kind in ("plain", "vague") and any(
+        clue.kind == "symptom" and clue.chain == error.chain and clue.position < error.position for clue in clues
+    )
+    return not wraps_symptom
+
+
+def _fault_stands(fault: Clue, errors: Sequence[Clue], all_steps: int) -> bool:
+    if fault.kind == "hard":
+        return not (fault.soft and _is_past(fault, all_steps))
+    if _is_past(fault, all_steps):
+        return False
+    if not fault.soft or fault.raised:
+        return True
+    # A warning counts only where it is the last word, or where the program then gives up.
+    gave_up = any(error.kind == "vague" and error.chatter - fault.chatter <= _NEAR for error in errors)
+    return gave_up or fault.speaker.chatter == fault.chatter
+
+
+def _outweighs(error: Clue, fault: Clue) -> bool:
+    if error.kind == "vague" or error.soft:
+        return False
+    if error.chain == fault.chain:
+        return error.kind == "firm"
+    if error.position < fault.position:
+        if _went_on(error, fault, _OWN_STEPS):
+            return False
+        return fault.soft or fault.kind == "transient" or error.kind in ("firm", "bug")
+    if fault.soft or _went_on(fault, error):
+        return True
+    if fault.kind == "hard":
+        return not fault.raised and error.kind in ("firm", "bug")
+    return error.kind != "missing" or error.chatter - fault.chatter > _NEAR
