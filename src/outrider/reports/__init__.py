@@ -12,8 +12,10 @@ PAGE_FILE = "report.html"
 def write_all(state: RunState, folder: Path) -> None:
     """Write the run's report files, each of them atomically. The run need not be over."""
     # Imported here so that a run's first job does not wait for them.
-    from outrider.reports import files, junit, results
+    from outrider.reports import digest, files, junit, page, results, suites
 
     built = results.build(state)
-    files.replace(folder / RESULTS_FILE, [results.to_json(built, indent=len(built.jobs) <= results.INDENTED_JOBS)])
-    files.replace(folder / JUNIT_FILE, junit.render(state, built, folder))
+    files.replace(folder / RESULTS_FILE, [results.render(built)])
+    own_suites = list(suites.read(state, folder))
+    files.replace(folder / JUNIT_FILE, junit.render(built, own_suites, folder))
+    files.replace(folder / PAGE_FILE, page.render(digest.Digest(state, built, own_suites), folder))

@@ -1,16 +1,16 @@
 """The answer first: what a person needs to know of a run, in the words that every report uses."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
 
 from outrider.model.state import AttemptState, JobState, Phase, RunState
-from outrider.reports import files, suites, text
+from outrider.reports import files, text
 from outrider.reports.results import Results, describe_faults
-from outrider.reports.suites import Suite, Unreadable
+from outrider.reports.suites import Found, Suite, Unreadable
 
 Tone = Literal["good", "bad", "infra", "plain"]
 
@@ -61,7 +61,7 @@ class Incident(Struct):
 
 
 class Digest:
-    def __init__(self, state: RunState, results: Results, folder: Path) -> None:
+    def __init__(self, state: RunState, results: Results, found: Iterable[Found]) -> None:
         self.state = state
         self.results = results
         self.failures = _varied_first([job for job in state.jobs.values() if job.outcome in ("failed", "errored")])
@@ -70,9 +70,8 @@ class Digest:
         self.tests = Suite("")
         self.failing_tests: dict[str, list[str]] = {}
         self.unreadable: list[str] = []
-        for job in state.jobs.values():
-            for found in suites.read(job, folder):
-                self._count(job.job.name, found)
+        for job, part in found:
+            self._count(job, part)
 
     def _count(self, job: str, found: Suite | Unreadable) -> None:
         if isinstance(found, Unreadable):
@@ -87,9 +86,9 @@ class Digest:
     @property
     def tone(self) -> Tone:
         counts = self.state.counts
-        if counts["failed"] or self.suspects:
-            return "bad" if counts["failed"] else "infra"
-        if counts["errored"]:
+        if counts["failed"]:
+            return "bad"
+        if counts["errored"] or self.suspects:
             return "infra"
         return "good" if self.state.exit_code == 0 else "plain"
 
@@ -186,7 +185,7 @@ def describe_stuck(attempt: AttemptState) -> str:
 def _outcome_in_words(state: RunState) -> str:
     counts, total = state.counts, len(state.jobs)
     jobs = text.plural(total, "job")
-    lost = f"{counts['errored']:,} hit infrastructure faults"
+    lost = f"the infrastructure failed {counts['errored']:,} more"
     if counts["failed"]:
         return f"{counts['failed']:,} of {jobs} failed" + (f", and {lost}" if counts["errored"] else "")
     if counts["errored"]:

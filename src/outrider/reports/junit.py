@@ -4,20 +4,21 @@ Only a job's last attempt counts. Earlier ones are reruns in Maven Surefire's no
 The text is written directly, since an element tree for 100,000 jobs is several times slower and larger.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from outrider.model.state import RunState
-from outrider.reports import files, suites, text
+from msgspec import structs
+
+from outrider.reports import files, text
 from outrider.reports.results import AttemptResult, JobResult, Results
-from outrider.reports.suites import Suite, Unreadable
+from outrider.reports.suites import Found, Suite, Unreadable
 
 LOG_LINES = 50
 MOST_LOGS = 500  # further failures only name their log
 
 
-def render(state: RunState, results: Results, folder: Path) -> Iterator[bytes]:
-    own = [_named_after(job.job.name, found) for job in state.jobs.values() for found in suites.read(job, folder)]
+def render(results: Results, found: Iterable[Found], folder: Path) -> Iterator[bytes]:
+    own = [_named_after(job, part) for job, part in found]
     counts = results.counts
     jobs = Suite(results.name, len(results.jobs), counts.get("failed", 0), counts.get("errored", 0))
     jobs.skipped = jobs.tests - jobs.failures - jobs.errors - counts.get("passed", 0)
@@ -41,8 +42,7 @@ def render(state: RunState, results: Results, folder: Path) -> Iterator[bytes]:
 
 def _named_after(job: str, found: Suite | Unreadable) -> Suite:
     if isinstance(found, Suite):
-        found.name = f"{job}/{found.name}"
-        return found
+        return structs.replace(found, name=f"{job}/{found.name}")
     error = _element("error", "junit-file", str(found))
     case = f'<testcase classname="{_attribute(job)}" name="{_attribute(found.file)}" time="0">{error}</testcase>\n'
     return Suite(f"{job}/{found.file}", tests=1, errors=1, cases=[case.encode()])
@@ -79,7 +79,7 @@ def _result(job: JobResult, folder: Path | None) -> str:
     last = job.attempts[-1]
     log = files.tail(folder / last.log, LOG_LINES) if folder else []
     body = "\n".join([_account(last), *([""] if log else []), *log])
-    return _element(tag, last.cause or job.outcome, job.reason or job.outcome, _content(body))
+    return _element(tag, last.cause or job.outcome, job.reason or job.outcome, text.markup(body))
 
 
 def _rerun(job: JobResult, attempt: AttemptResult) -> str:
@@ -87,7 +87,7 @@ def _rerun(job: JobResult, attempt: AttemptResult) -> str:
     kind = "Failure" if attempt.verdict in ("user", "unclear") else "Error"
     cause = attempt.cause or attempt.stopped or "rerun"
     message = f"attempt {attempt.number} was rerun: {attempt.explanation or cause}"
-    return _element(fate + kind, cause, message, f"<stackTrace>{_content(_account(attempt))}</stackTrace>")
+    return _element(fate + kind, cause, message, f"<stackTrace>{text.markup(_account(attempt))}</stackTrace>")
 
 
 def _account(attempt: AttemptResult) -> str:
@@ -105,9 +105,5 @@ def _element(tag: str, kind: str, message: str, inside: str = "") -> str:
     return f'<{tag} type="{_attribute(kind)}" message="{_attribute(message)}">{inside}</{tag}>'
 
 
-def _content(raw: str) -> str:
-    return text.visible(raw).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-
-
 def _attribute(raw: str) -> str:
-    return _content(raw).replace('"', "&quot;").replace("\n", "&#10;").replace("\t", "&#9;")
+    return text.markup(raw).replace("\n", "&#10;").replace("\t", "&#9;")

@@ -97,15 +97,19 @@ def build(state: RunState) -> Results:
 
 
 def encode(state: RunState) -> bytes:
-    return to_json(build(state), indent=len(state.jobs) <= INDENTED_JOBS)
+    return render(build(state))
 
 
-def to_json(document: object, *, indent: bool = False) -> bytes:
+def render(results: Results) -> bytes:
+    encoded = to_json(results)
+    return msgspec.json.format(encoded, indent=2) + b"\n" if len(results.jobs) <= INDENTED_JOBS else encoded
+
+
+def to_json(document: object) -> bytes:
     try:
-        encoded = msgspec.json.encode(document)
+        return msgspec.json.encode(document)
     except UnicodeEncodeError:  # a lone surrogate, as from a file name that is not UTF-8
-        encoded = msgspec.json.encode(_encodable(msgspec.to_builtins(document)))
-    return msgspec.json.format(encoded, indent=2) + b"\n" if indent else encoded
+        return msgspec.json.encode(_encodable(msgspec.to_builtins(document)))
 
 
 def _encodable(value: object) -> object:

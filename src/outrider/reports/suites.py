@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from outrider.model.state import OUTPUTS_FOLDER, JobState
+from outrider.model.state import OUTPUTS_FOLDER, JobState, RunState
 
 MAX_FILE_BYTES = 64 * 1024 * 1024
 
@@ -30,8 +30,18 @@ class Unreadable(Struct, gc=False):
         return f"its JUnit file {self.file} {self.problem}"
 
 
-def read(job: JobState, folder: Path) -> Iterator[Suite | Unreadable]:
-    if not job.job.junit or not job.recent_attempts or job.outcome not in ("passed", "failed", "errored"):
+# With the name of its job.
+Found = tuple[str, Suite | Unreadable]
+
+
+def read(state: RunState, folder: Path) -> Iterator[Found]:
+    for name, job in state.jobs.items():
+        if job.job.junit:
+            yield from ((name, found) for found in _read(job, folder))
+
+
+def _read(job: JobState, folder: Path) -> Iterator[Suite | Unreadable]:
+    if not job.recent_attempts or job.outcome not in ("passed", "failed", "errored"):
         return
     attempt = job.attempts[-1]
     outputs = folder / attempt.folder / OUTPUTS_FOLDER

@@ -6,6 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from outrider.model.plan import Job
 from outrider.model.state import JobState, RunState
 from outrider.reports import metrics, text
 from outrider.reports.trials import Trial, median, trials_of
@@ -37,9 +38,13 @@ def surveys(state: RunState) -> dict[str, list[JobState]]:
     found = defaultdict(list)
     for job in state.jobs.values():
         if job.job.each is not None:
-            row = ",".join(f"{key}={value}" for key, value in job.job.row.items())
-            found[f"{job.job.group}[{row}]" if row else job.job.group].append(job)
+            found[survey_name(job.job)].append(job)
     return found
+
+
+def survey_name(job: Job) -> str:
+    row = ",".join(f"{key}={value}" for key, value in job.row.items())
+    return f"{job.group}[{row}]" if row else job.group
 
 
 def find(state: RunState) -> list[Finding]:

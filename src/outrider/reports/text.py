@@ -20,6 +20,11 @@ def one_line(text: str) -> str:
     return text if text.isprintable() else visible(text).replace("\n", "\\n").replace("\t", " ")
 
 
+def markup(text: str) -> str:
+    """As the content of an XML or HTML element, or of an attribute in double quotes."""
+    return visible(text).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;").replace('"', "&quot;")
+
+
 def clip(text: str, length: int) -> str:
     return text if len(text) <= length else text[: length - 3] + "..."
 

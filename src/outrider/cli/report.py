@@ -1,0 +1,43 @@
+"""`outrider report`."""
+
+from pathlib import Path
+
+import click
+
+from outrider import journal, reports
+from outrider.model.state import RunState
+from outrider.reports import baseline as baselines
+from outrider.reports import markdown
+from outrider.runner.registry import find_run
+
+
+@click.command()
+@click.argument("folder", metavar="[DIR]", required=False, type=click.Path(path_type=Path))
+@click.option(
+    "--baseline",
+    metavar="DIR",
+    type=click.Path(path_type=Path),
+    help="Compare with an earlier run: its folder, or its results.json.",
+)
+def report(folder: Path | None, baseline: Path | None) -> None:
+    """Rebuild results.json, junit.xml and report.html, and print a summary in Markdown.
+
+    DIR defaults to the latest run, which need not be over.
+    """
+    folder = find_run(folder)
+    earlier = baselines.load(baseline) if baseline else None
+    state = journal.read_state(folder)
+    try:
+        state = _rebuild(state, folder)
+    except OSError as error:  # a colleague's folder, say: the Markdown needs only to read it
+        click.echo(f"outrider: cannot rebuild the reports in {folder}: {error.strerror or error}", err=True)
+    click.echo(markdown.render(state, folder, earlier), nl=False)
+
+
+def _rebuild(state: RunState, folder: Path) -> RunState:
+    reports.write_all(state, folder)
+    # The run may have ended meanwhile, and then this has just replaced its final reports with older ones.
+    if state.exit_code is None and (latest := journal.read_state(folder)).exit_code is not None:
+        reports.write_all(latest, folder)
+        return latest
+    return state

@@ -1,0 +1,139 @@
+"""A run in GitHub-flavoured Markdown, for a CI job's summary or a comment. It stays far below GitHub's 1 MiB."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from outrider.model.state import JobState, RunState
+from outrider.reports import baseline as baselines
+from outrider.reports import digest as digests
+from outrider.reports import results, suites, text
+from outrider.reports.baseline import Baseline, Comparison
+from outrider.reports.digest import Digest
+
+FAILURES_IN_FULL = 10
+LOG_LINES = 20
+MOST_ROWS = 50
+_CELL_LENGTH = 300
+
+_MARKS = {"good": "✅", "bad": "❌", "infra": "⚠️", "plain": "⏸️"}
+_TRENDS = {"worse": "Regressions", "better": "Improvements", "changed": "Other changes"}
+# An underscore inside a word is no emphasis, and a bracket makes no link without a `(` or `[` after it.
+_MARKUP = re.compile(r"[\\`*<>|&~$]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(\[:]|^[#+=-]|(?<=^\d)[.)]")
+_BACKTICKS = re.compile("`+")
+
+
+def render(state: RunState, folder: Path, baseline: Baseline | None = None) -> str:
+    digest = Digest(state, results.build(state), suites.read(state, folder))
+    blocks = [f"## {_MARKS[digest.tone]} {_escape(state.plan.name)}: {_escape(digest.headline)}", _overview(digest)]
+    blocks += _bullets("Nodes", [*map(str, digest.results.findings), *digest.faulty_nodes])
+    if baseline:
+        blocks += _comparison(baselines.compare(state, digest.results, baseline))
+    blocks += _failures(digest, folder)
+    blocks += _bullets("Test results that could not be read", digest.unreadable)
+    blocks += _bullets("Stuck", [digests.describe_stuck(attempt) for attempt in digest.stuck])
+    blocks += _retries(digest)
+    blocks += _bullets("Not run to the end", digest.not_run)
+    blocks += _jobs(digest)
+    return "\n\n".join(blocks) + "\n"
+
+
+def _overview(digest: Digest) -> str:
+    sentences = [
+        digest.tally,
+        digest.test_tally and f"Test cases: {digest.test_tally}",
+        digest.survey_coverage,
+        digest.time_lost and f"Time lost to the infrastructure: {digest.time_lost}",
+    ]
+    return " ".join(f"{sentence}." for sentence in sentences if sentence)
+
+
+def _comparison(comparison: Comparison) -> Iterator[str]:
+    yield "### Against the baseline"
+    worse = sum(change.trend == "worse" for change in comparison.changes)
+    since = f" since the run of {comparison.began[:16].replace('T', ' ')} UTC" if comparison.began else ""
+    sentences = [
+        f"{text.plural(worse, 'regression') if worse else 'No regressions'}{since}, over"
+        f" {text.plural(comparison.shared, 'job')} in common",
+        comparison.added and f"New: {text.listing(comparison.added)}",
+        comparison.removed and f"No longer run: {text.listing(comparison.removed)}",
+    ]
+    yield " ".join(f"{_escape(sentence)}." for sentence in sentences if isinstance(sentence, str))
+    for trend, title in _TRENDS.items():
+        rows = [(c.subject, c.what, c.before, c.now) for c in comparison.changes if c.trend == trend]
+        yield from _table((title, "What", "Before", "Now"), rows[:MOST_ROWS], len(rows))
+
+
+def _failures(digest: Digest, folder: Path) -> Iterator[str]:
+    if digest.failures:
+        yield "### Failures"
+    for job in digest.failures[:FAILURES_IN_FULL]:
+        yield from _failure(digest, job, folder)
+    rest = digest.failures[FAILURES_IN_FULL:]
+    rows = [(job.job.name, job.phase, job.reason or "") for job in rest[:MOST_ROWS]]
+    yield from _table(("Job", "Outcome", "Reason"), rows, len(rest))
+
+
+def _failure(digest: Digest, job: JobState, folder: Path) -> Iterator[str]:
+    incident = digests.failure(job)
+    failing = digest.failing_tests.get(incident.name)
+    facts = [
+        f"{incident.fault}; {incident.where}" if incident.fault else incident.where,
+        incident.evidence and f"evidence: {incident.evidence}",
+        failing and f"failed tests: {text.listing(failing, 10)}",
+    ]
+    yield f"**{_escape(incident.name)}** {job.phase}: {_escape(incident.what)}"
+    yield "\n".join(f"- {_escape(fact)}" for fact in facts if fact and isinstance(fact, str))
+    if incident.attempt and (log := "\n".join(incident.log_tail(folder, LOG_LINES))):
+        fence = "`" * max([3, *(len(run) + 1 for run in _BACKTICKS.findall(log))])
+        yield f"<details><summary>End of {text.markup(incident.attempt.log)}</summary>"
+        yield f"{fence}text\n{log}\n{fence}"
+        yield "</details>"
+
+
+def _retries(digest: Digest) -> Iterator[str]:
+    if digest.retries:
+        yield "### Retries"
+    incidents = [digests.setback(job, attempt) for job, attempt in digest.retries[:MOST_ROWS]]
+    rows = [(one.name, one.where, one.fault or "", one.evidence or one.what) for one in incidents]
+    yield from _table(("Job", "Attempt", "Cause", "Evidence"), rows, len(digest.retries))
+
+
+def _jobs(digest: Digest) -> Iterator[str]:
+    jobs = digest.results.jobs
+    rows = [
+        (
+            job.name,
+            job.phase,
+            text.duration(job.times.queued) if job.attempts else "",
+            text.duration(job.times.running) if job.attempts else "",
+            ", ".join(f"{name} {text.number(value)}" for name, value in job.metrics.items()),
+        )
+        for job in jobs[:MOST_ROWS]
+    ]
+    yield f"<details><summary>{text.plural(len(jobs), 'job')}</summary>"
+    yield from _table(("Job", "Outcome", "Queued", "Running", "Metrics"), rows, len(jobs))
+    yield "</details>"
+
+
+def _bullets(title: str, lines: Sequence[str]) -> Iterator[str]:
+    if lines:
+        yield f"### {title}"
+        yield "\n".join(f"- {_escape(line)}" for line in lines[:MOST_ROWS])
+        yield from _more(len(lines))
+
+
+def _table(titles: Sequence[str], rows: Sequence[Sequence[str]], total: int) -> Iterator[str]:
+    if rows:
+        lines = [titles, ["---"] * len(titles), *([_escape(cell, _CELL_LENGTH) for cell in row] for row in rows)]
+        yield "\n".join(f"| {' | '.join(line)} |" for line in lines)
+        yield from _more(total)
+
+
+def _more(total: int) -> Iterator[str]:
+    if total > MOST_ROWS:
+        yield f"And {total - MOST_ROWS:,} more."
+
+
+def _escape(words: str, length: int = 1000) -> str:
+    return _MARKUP.sub(r"\\\g<0>", text.one_line(text.clip(words, length)).strip())

@@ -1,0 +1,31 @@
+"""`report.html`: one file that loads nothing.
+
+The answer is plain HTML, so it shows where scripts are blocked, as in Jenkins. Scripts draw the rest from JSON.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from outrider.reports import results, text
+from outrider.reports.digest import Digest
+from outrider.reports.page import answer, data
+
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
+_SCRIPTS = ("common.js", "jobs.js", "nodes.js", "charts.js", "main.js")
+
+
+def render(digest: Digest, folder: Path) -> Iterator[bytes]:
+    here = Path(__file__).parent
+    yield (
+        '<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n'
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">\n'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">\n<link rel="icon" href="data:,">\n'
+        f"<title>{text.markup(digest.results.name)}: {text.markup(digest.headline)}</title>\n<style>\n"
+    ).encode()
+    yield (here / "page.css").read_bytes()
+    yield f"</style>\n</head>\n<body>\n<main>\n{answer.render(digest, folder)}</main>\n".encode()
+    yield b'<script id="data" type="application/json">'
+    yield results.to_json(data.build(digest, folder)).replace(b"<", b"\\u003c")  # so nothing can end the element
+    yield b'</script>\n<script>\n"use strict";\n'
+    yield from ((here / name).read_bytes() for name in _SCRIPTS)
+    yield b"</script>\n</body>\n</html>\n"

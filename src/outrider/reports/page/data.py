@@ -1,0 +1,190 @@
+"""What the page's scripts draw. Times are seconds since the run began, and jobs are named by their index."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from msgspec import Struct
+
+from outrider.model.plan import Metric
+from outrider.model.state import AttemptState, JobState
+from outrider.reports import digest as digests
+from outrider.reports import files, metrics, suspects, text, times
+from outrider.reports.digest import Digest
+from outrider.reports.results import JobResult, NodeResult
+from outrider.reports.trials import Trial, median, trials_of
+
+LOG_LINES = 30
+MOST_LOGS = 200  # of attempts that went wrong; and of all, in a run with no more attempts than this
+MOST_CURVES = 300  # in one chart
+MOST_CHARTS = 24
+MOST_GAUGES = 200
+
+
+class _Row(Struct, omit_defaults=True, gc=False):
+    pass
+
+
+class _Attempt(_Row):
+    number: int
+    id: str
+    nodes: tuple[str, ...]
+    span: tuple[float, float, float]  # submitted, started, ended
+    lost: float = 0.0
+    code: int | None = None
+    fault: str | None = None
+    what: str | None = None
+    evidence: str | None = None
+    tail: str = ""
+
+
+class _Job(_Row):
+    name: str
+    phase: str
+    folder: str
+    attempts: list[_Attempt]
+    times: tuple[float, float, float, float | None]  # queued, running, lost, productive
+    reason: str | None = None
+    metrics: dict[str, float] = {}
+
+
+class _PairMap(_Row):
+    title: str
+    hosts: list[str]
+    pairs: list[tuple[int, int, int, bool]]  # two hosts, the job, and whether it went badly
+    metric: str | None
+    usual: float | None
+    direction: int
+
+
+class _Chart(_Row):
+    title: str
+    count: int
+    curves: list[tuple[int, bool, tuple[tuple[int, float], ...]]]  # the job, whether it went badly, the points
+
+
+class _Gauge(_Row):
+    group: str
+    metric: str
+    min: float | None
+    max: float | None
+    jobs: list[int]
+
+
+class _Page(Struct):
+    elapsed: float
+    jobs: list[_Job]
+    nodes: list[NodeResult]
+    notes: dict[str, str]  # by node: a finding that falls short of naming it
+    maps: list[_PairMap]
+    charts: list[_Chart]
+    gauges: list[_Gauge]
+
+
+def build(digest: Digest, folder: Path) -> _Page:
+    state, results = digest.state, digest.results
+    surveys = {name: trials_of(jobs, state.pardoned) for name, jobs in suspects.surveys(state).items()}
+    bad = {trial.job.index for trials in surveys.values() for trial in trials if trial.bad}
+    bad.update(job.index for job in digest.failures)
+    pairs = list(zip(state.jobs.values(), results.jobs, strict=True))
+    tails = _tails(digest, folder)
+    return _Page(
+        elapsed=state.updated - state.began,
+        jobs=[_job(job, result, state.began, state.updated, tails) for job, result in pairs],
+        nodes=results.nodes,
+        notes=dict(_notes(results.findings)),
+        maps=[found for name, trials in surveys.items() if (found := _pair_map(name, trials))][:MOST_CHARTS],
+        charts=_charts(pairs, bad),
+        gauges=_gauges(pairs),
+    )
+
+
+def _tails(digest: Digest, folder: Path) -> dict[str, str]:
+    attempts = list(digest.state.attempts.values())
+    if len(attempts) > MOST_LOGS:
+        attempts = [job.attempts[-1] for job in digest.failures[:MOST_LOGS] if job.attempts]
+        attempts += [attempt for _, attempt in digest.retries[: MOST_LOGS - len(attempts)]]
+    return {attempt.name: "\n".join(files.tail(folder / attempt.log, LOG_LINES)) for attempt in attempts}
+
+
+def _job(job: JobState, result: JobResult, began: float, now: float, tails: dict[str, str]) -> _Job:
+    attempts = []
+    for attempt in job.attempts:
+        if attempt.id is not None:
+            start, end = times.span(attempt, job.concluded or now)
+            span = (round(attempt.submitted - began, 3), round(start - began, 3), round(end - began, 3))
+            attempts.append(_attempt(attempt, job, span, tails.get(attempt.name, "")))
+    spent = (result.times.queued, result.times.running, result.times.lost, result.times.productive)
+    reason = job.reason or job.waiting_for
+    return _Job(
+        text.visible(result.name),
+        job.phase,
+        job.folder,
+        attempts,
+        spent,
+        reason and text.visible(reason),
+        result.metrics,
+    )
+
+
+def _attempt(attempt: AttemptState, job: JobState, span: tuple[float, float, float], tail: str) -> _Attempt:
+    row = _Attempt(attempt.number, attempt.id or "", attempt.nodes, span, code=attempt.exit_code, tail=tail)
+    if attempt.stop or (attempt.judgement and attempt.judgement.verdict):
+        incident = digests.setback(job, attempt)
+        row.lost = round(times.lost_by(attempt, job), 3)
+        row.fault, row.what = incident.fault, text.visible(incident.what)
+        row.evidence = incident.evidence and text.visible(incident.evidence)
+    return row
+
+
+def _notes(findings: Sequence[suspects.Finding]) -> Iterator[tuple[str, str]]:
+    for finding in reversed(findings):  # so that the weightiest wins
+        if finding.kind in ("untested", "one-of", "link"):
+            note = finding.detail if finding.kind == "untested" else text.clip(str(finding), 200)
+            yield from ((node, note) for node in finding.nodes)
+
+
+def _pair_map(title: str, trials: Sequence[Trial]) -> _PairMap | None:
+    trials = [trial for trial in trials if len(trial.hosts) == 2]
+    if len(trials) < 2:
+        return None
+    hosts = sorted({host for trial in trials for host in trial.hosts}, key=text.natural)
+    place = {host: index for index, host in enumerate(hosts)}
+    pairs = [(place[trial.hosts[0]], place[trial.hosts[1]], trial.job.index, trial.bad) for trial in trials]
+    if shortfalls := [trial.shortfall for trial in trials if trial.shortfall]:
+        metric = Counter(shortfall.metric for shortfall in shortfalls).most_common(1)[0][0]
+        telling = next(shortfall for shortfall in shortfalls if shortfall.metric == metric)
+        return _PairMap(text.visible(title), hosts, pairs, metric, telling.usual, telling.direction)
+    for name in dict.fromkeys(name for trial in trials for name in trial.job.metrics):
+        if usual := median([trial.job.metrics[name] for trial in trials if name in trial.job.metrics]):
+            direction = metrics.direction(trials[0].job.job, name) or 1
+            return _PairMap(text.visible(title), hosts, pairs, name, usual, direction)
+    return _PairMap(text.visible(title), hosts, pairs, None, None, 1)
+
+
+def _charts(pairs: Sequence[tuple[JobState, JobResult]], bad: set[int]) -> list[_Chart]:
+    curves = defaultdict(list)
+    for job, result in pairs:
+        if result.curve:
+            title = suspects.survey_name(job.job) if job.job.each else job.job.group
+            curves[title].append((job.index, job.index in bad, result.curve))
+    charts = []
+    for title, found in list(curves.items())[:MOST_CHARTS]:
+        worst = [curve for curve in found if curve[1]][: MOST_CURVES // 2]
+        others = [curve for curve in found if not curve[1]][: MOST_CURVES - len(worst)]
+        charts.append(_Chart(text.visible(title), len(found), others + worst))
+    return charts
+
+
+def _gauges(pairs: Sequence[tuple[JobState, JobResult]]) -> list[_Gauge]:
+    """One for each metric of each job table, and for each pair of limits that its matrix gives it."""
+    jobs = defaultdict(list)
+    no_limits = Metric()
+    for job, result in pairs:
+        for name in result.metrics:
+            metric = job.job.metrics.get(name, no_limits)
+            jobs[job.job.group, name, metric.min, metric.max].append(job.index)
+    return [
+        _Gauge(text.visible(group), name, low, high, indexes)
+        for (group, name, low, high), indexes in list(jobs.items())[:MOST_GAUGES]
+    ]
