@@ -36,6 +36,7 @@ class Planned(Decision):
     plan: Plan
     again: tuple[str, ...] = ()  # ended jobs that start afresh
     passed_env: tuple[str, ...] = ()  # the names in `pass_env` that had a value
+    detached: bool = False  # only `cancel` cancels it
 
 
 class Held(Decision):

@@ -29,12 +29,14 @@ class AttemptState(Struct, gc=False):
     submitted: float
     avoid: tuple[str, ...] = ()
     id: str | None = None  # None while the submit is in doubt
+    queued_for: str | None = None  # the scheduler's latest reason
     nodes: tuple[str, ...] = ()
     placed: float | None = None
     started: float | None = None
     saved: float | None = None  # its last checkpoint
     ended: float | None = None
     exits: tuple[NodeExit, ...] = ()
+    finished: bool = False  # every rank's exit record is in
     ending: Ending | None = None  # set once it is gone
     stop: StopReason | None = None
     stuck: bool = False
@@ -76,6 +78,13 @@ class JobState(Struct, gc=False):
     def recent_attempts(self) -> list[AttemptState]:
         return self.attempts[self.earlier_attempts :]
 
+    def time_limit_of(self, attempt: AttemptState) -> float | None:
+        """The job's limit for one attempt, cut to what the attempts before it left of `total_time_limit`."""
+        if self.job.total_time_limit is None:
+            return self.job.time_limit
+        used = sum(earlier.running_time for earlier in self.attempts[self.earlier_attempts : attempt.number - 1])
+        return min(self.job.total_time_limit - used, self.job.time_limit or self.job.total_time_limit)
+
     @property
     def metrics(self) -> dict[str, float]:
         judgement = self.attempts[-1].judgement if self.attempts else None
@@ -87,6 +96,7 @@ class RunState:
         self.run_id = planned.run_id
         self.plan: Plan = planned.plan
         self.passed_env = planned.passed_env
+        self.detached = planned.detached
         self.began = at
         self.updated = at
         self.jobs: dict[str, JobState] = {}
@@ -189,11 +199,13 @@ class RunState:
                     attempt.ending = fact.ending
                     attempt.stuck = False
                     self.live.pop(attempt.name, None)
+                else:
+                    attempt.finished = True
                 self._enter(job, "ending")
             case facts.Saved():
                 attempt.saved = _in_order(attempt, fact.at, now)
             case facts.Queued():
-                job.waiting_for = fact.reason
+                job.waiting_for = attempt.queued_for = fact.reason
             case facts.Deferred() | facts.Rejected():
                 job.attempts.pop()  # only an accepted submit is an attempt
                 del self.attempts[attempt.name], self.live[attempt.name]
@@ -208,7 +220,7 @@ class RunState:
         job.phase, job.waiting_for = phase, waiting_for
 
     def _plan(self, planned: Planned) -> None:
-        self.plan, self.passed_env = planned.plan, planned.passed_env
+        self.plan, self.passed_env, self.detached = planned.plan, planned.passed_env, planned.detached
         self.halting = self.exit_code = None
         self.blamed, self.pardoned = {}, set()
         again = set(planned.again)
@@ -221,6 +233,10 @@ class RunState:
                 known.job, known.earlier_attempts = job, len(known.attempts)
                 known.outcome = known.reason = known.concluded = known.not_before = None
                 self._enter(known, "waiting")
+                if known.attempts and known.attempts[-1].stuck:  # it has to be gone before another may start
+                    stuck = self.live[known.attempts[-1].name] = known.attempts[-1]
+                    stuck.stuck, stuck.stop = False, "orphaned"
+                    self._enter(known, "ending")
 
     def _new_folder(self, job_name: str) -> str:
         name = folder_name(job_name)

@@ -46,6 +46,7 @@ class Avoid(Frozen):
 
 class Judge(Frozen):
     attempt: str
+    cut_short: bool = False  # `stop_after` ended it, so neither its status nor missing output counts against it
 
 
 class Forget(Frozen):

@@ -1,0 +1,105 @@
+"""Which of the ready jobs go next: `max_parallel`, and easing off a cluster that turns submits away."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from outrider.model.plan import Job
+
+# How many submits may await an answer. Narrowing it keeps a full queue from costing a record per ready job per try.
+_WIDEST_WINDOW = 2000
+_NARROWEST_WINDOW = 16
+_LONGEST_PAUSE = 15.0
+
+
+@dataclass(slots=True)
+class Lane:
+    """The way into one cluster."""
+
+    limit: int | None
+    ready: OrderedDict[str, Job] = field(default_factory=OrderedDict)
+    unanswered: set[str] = field(default_factory=set)
+    window: int = _WIDEST_WINDOW
+    paused: bool = False
+    refusals: int = 0
+    failing_since: float | None = None
+
+    @property
+    def open(self) -> bool:
+        return not self.paused and len(self.unanswered) < self.window
+
+    def accepted(self, attempt: str) -> None:
+        self.unanswered.discard(attempt)
+        self.window = min(self.window + 2, _WIDEST_WINDOW)
+        self.refusals, self.failing_since = 0, None
+
+    def pause(self) -> float:
+        """Returns for how long."""
+        self.paused, self.window = True, _NARROWEST_WINDOW
+        self.refusals += 1
+        return min(0.5 * 2.0 ** min(self.refusals, 10), _LONGEST_PAUSE)
+
+
+class Admission:
+    """A job holds a seat from asking for its slot until its command has ended.
+
+    A job with `stop_after` serves others and never ends by itself. Servers therefore leave the last seat free,
+    and those that stop together are seated together, so that their clients can always run.
+    """
+
+    def __init__(self, limit: int | None, lane_limits: Mapping[str, int | None]) -> None:
+        self.lanes = {cluster: Lane(None if limit else own) for cluster, own in lane_limits.items()}
+        self._limit = limit or float("inf")
+        self._seated: set[str] = set()
+        self._seated_servers = 0
+        self._seated_in_lane: Counter[str] = Counter()
+        self._ready_servers: dict[tuple[str, ...], dict[str, Job]] = {}
+
+    def offer(self, job: Job, *, first: bool = False) -> None:
+        if job.stop_after:
+            self._ready_servers.setdefault(job.stop_after, {})[job.name] = job
+        else:
+            ready = self.lanes[job.cluster].ready
+            ready[job.name] = job
+            ready.move_to_end(job.name, last=not first)
+
+    def take(self) -> Iterator[Job]:
+        """Seat and yield each job that may go now."""
+        while len(self._seated) < self._limit and (job := self._next_server() or self._next_other()):
+            self.seat(job)
+            yield job
+
+    def seat(self, job: Job) -> None:
+        self._seated.add(job.name)
+        self._count(job, 1)
+
+    def leave(self, job: Job) -> None:
+        """Give up the job's seat, or its place in line."""
+        if job.name in self._seated:
+            self._seated.remove(job.name)
+            self._count(job, -1)
+        elif job.stop_after:
+            self._ready_servers.get(job.stop_after, {}).pop(job.name, None)
+        else:
+            self.lanes[job.cluster].ready.pop(job.name, None)
+
+    def _count(self, job: Job, change: int) -> None:
+        if job.stop_after:
+            self._seated_servers += change
+        else:
+            self._seated_in_lane[job.cluster] += change
+
+    def _next_server(self) -> Job | None:
+        while self._ready_servers and self._seated_servers < self._limit - 1:
+            clients, crew = next(iter(self._ready_servers.items()))
+            if crew:
+                job = next(iter(crew.values()))
+                return crew.pop(job.name) if self.lanes[job.cluster].open else None
+            del self._ready_servers[clients]
+        return None
+
+    def _next_other(self) -> Job | None:
+        for cluster, lane in self.lanes.items():
+            if lane.ready and lane.open and (lane.limit is None or self._seated_in_lane[cluster] < lane.limit):
+                return lane.ready.popitem(last=False)[1]
+        return None

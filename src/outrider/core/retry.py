@@ -1,0 +1,116 @@
+"""What follows an attempt that is gone: the one retry policy. Each verdict has a budget of its own."""
+
+import zlib
+from dataclasses import dataclass
+from itertools import takewhile
+
+from outrider.model.durations import format_duration
+from outrider.model.plan import Outcome
+from outrider.model.records import Judgement
+from outrider.model.state import AttemptState, JobState
+
+_LONGEST_DELAY = 600.0
+
+
+@dataclass(frozen=True, slots=True)
+class End:
+    outcome: Outcome
+    reason: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Again:
+    reason: str
+    delay: float = 0.0
+
+
+def after_verdict(job: JobState, attempt: AttemptState, judgement: Judgement) -> End | Again:
+    if judgement.verdict is None:
+        return End("passed")
+    why = judgement.explanation or judgement.evidence or judgement.cause or judgement.verdict
+    if judgement.verdict == "user":
+        return End("failed", why)
+    if judgement.verdict == "preempted":
+        sequel = _after_preemption(job, judgement, why)
+    else:
+        sequel = _after_fault(job, attempt, judgement, why)
+    total = job.job.total_time_limit
+    if total and isinstance(sequel, Again) and _out_of_time(job, attempt, judgement, total):
+        return End("failed", f"used up its total_time_limit of {format_duration(total)}")
+    return sequel
+
+
+def after_stop(job: JobState, attempt: AttemptState) -> End | Again | None:
+    """For an attempt whose end says nothing about the job. None where it does, and so needs a diagnosis."""
+    if attempt.finished and all(record.clean for record in attempt.exits):
+        return None  # it got to its end before the stop got to it
+    stopped_by_node = {record.stopped for record in attempt.exits}
+    if attempt.stop == "cancelled":
+        return End("cancelled")
+    if _failed_by_itself(attempt):
+        return None
+    if attempt.stop == "orphaned" or "lease" in stopped_by_node:
+        return Again("was stopped because its runner was gone")
+    if attempt.stop == "queue-timeout":
+        if attempt.placed is not None:
+            return Again("got its machines just as its queue_timeout ended")
+        return no_capacity(job, "machines", job.job.queue_timeout, attempt.queued_for)
+    if attempt.stop == "stop-after" and attempt.started is None:
+        return no_longer_needed(job)
+    by_outsider = attempt.stop is None and attempt.ending and attempt.ending.kind == "cancelled"
+    if attempt.ending and by_outsider and stopped_by_node.isdisjoint(("time-limit", "stall")):
+        return End("cancelled", f"cancelled outside Outrider: {attempt.ending.detail}".removesuffix(": "))
+    return None
+
+
+def cut_short(attempt: AttemptState) -> bool:
+    return attempt.stop == "stop-after" and not _failed_by_itself(attempt)
+
+
+def no_capacity(job: JobState, what: str, waited: float | None, reason: str | None) -> End:
+    text = f"no capacity: got no {what} within {format_duration(waited or 0)}" + (f" ({reason})" if reason else "")
+    return End("skipped" if job.job.on_no_capacity == "skip" else "errored", text)
+
+
+def no_longer_needed(job: JobState) -> End:
+    if any(attempt.started is not None for attempt in job.recent_attempts):
+        return End("passed")
+    return End("skipped", f"{', '.join(job.job.stop_after)} ended before it could start")
+
+
+def _failed_by_itself(attempt: AttemptState) -> bool:
+    # A status above 128 may be our own signal, which can reach the job before it reaches the agent.
+    return any(0 < (record.code or 0) <= 128 and not (record.stopped or record.notice) for record in attempt.exits)
+
+
+def _after_fault(job: JobState, attempt: AttemptState, judgement: Judgement, why: str) -> End | Again:
+    earlier = [each.judgement for each in job.recent_attempts if each.judgement and each is not attempt]
+    if judgement.retries is not None:
+        budget, spent = judgement.retries, sum(each.cause == judgement.cause for each in earlier)
+    else:
+        budget = job.job.retries if judgement.verdict == "infra" else min(1, job.job.retries)
+        spent = sum(each.verdict == judgement.verdict for each in earlier)
+    if spent >= budget:
+        return End("errored" if judgement.verdict == "infra" else "failed", why)
+    delay = min(job.job.retry_delay * 2.0 ** min(spent, 30), max(_LONGEST_DELAY, job.job.retry_delay))
+    return Again(f"retry {spent + 1} of {budget} after {judgement.cause}", delay * _jitter(attempt))
+
+
+def _after_preemption(job: JobState, judgement: Judgement, why: str) -> End | Again:
+    unsaved = takewhile(lambda attempt: attempt.saved is None, reversed(job.recent_attempts))
+    fruitless = sum(attempt.judgement is not None and attempt.judgement.verdict == "preempted" for attempt in unsaved)
+    if fruitless < job.job.attempts_without_progress:
+        return Again(f"continues after {judgement.cause}")
+    own_doing = judgement.cause in ("time-limit", "not-done")
+    return End("failed" if own_doing else "errored", f"{fruitless} attempts in a row made no progress: {why}")
+
+
+def _out_of_time(job: JobState, attempt: AttemptState, judgement: Judgement, total: float) -> bool:
+    used = sum(each.running_time for each in job.recent_attempts)
+    had_the_rest = job.time_limit_of(attempt) != job.job.time_limit
+    return used >= total or (had_the_rest and judgement.cause == "time-limit")
+
+
+def _jitter(attempt: AttemptState) -> float:
+    """From 1 to 1.25, by name, so that jobs which failed together do not return together."""
+    return 1 + zlib.crc32(attempt.name.encode()) / 2**34
