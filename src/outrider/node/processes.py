@@ -45,13 +45,19 @@ class Family:
         self._founded = time.monotonic()
 
     def start(
-        self, arguments: Sequence[str], environ: Mapping[str, str], cwd: str | None, output: int, close_fds: bool
+        self,
+        arguments: Sequence[str],
+        environ: Mapping[str, str],
+        cwd: str | None,
+        output: int,
+        close_fds: bool,
+        stdin: int = subprocess.DEVNULL,
     ) -> subprocess.Popen[bytes]:
         process = subprocess.Popen(
             arguments,
             env={**environ, MARK_VARIABLE: self._mark},
             cwd=cwd,
-            stdin=subprocess.DEVNULL,
+            stdin=stdin,
             stdout=output,
             stderr=output,
             start_new_session=True,

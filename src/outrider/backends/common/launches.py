@@ -40,7 +40,7 @@ def launch_for(
         "checkpoint_dir": checkpoints or f"{job_folder}/{CHECKPOINTS_FOLDER}",
         "attempts_dir": job_folder,
         "home": home,
-        "workspace": job.workspace and msgspec.structs.asdict(job.workspace),
+        "workspace": job.workspace and {**msgspec.structs.asdict(job.workspace), "run": run.id},
         "time_limit": attempt.time_limit,
         "failure_domains": cluster.failure_domains,
         "lease": run.lease,
