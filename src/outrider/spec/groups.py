@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
 from outrider.model.plan import Cluster, Job
@@ -18,6 +19,7 @@ from outrider.spec.templates import Templates
 log = logging.getLogger("outrider.spec")
 
 MAX_JOBS = 200_000
+MAX_GROUP_BYTES = 2**30  # the journal holds every job in full
 
 ListNodes = Callable[[Cluster, Job], list[str]]
 
@@ -54,10 +56,8 @@ class _Shape(NamedTuple):
     hosts: tuple[str, ...]  # what `each` covers
     varying: dict[str, Any]  # the fields that hold a `$(key)`
     metrics: Mapping[str, Section]  # if a threshold varies
-
-    @property
-    def size(self) -> int:
-        return (self.repeat or 1) * (surveys.team_count(self.job.each, len(self.hosts)) if self.job.each else 1)
+    jobs_per_row: int
+    bytes_per_job: int
 
 
 class Group:
@@ -77,8 +77,18 @@ class Group:
 
     def prepare(self) -> int:
         """Check the group's keys, and return how many jobs it makes."""
-        self._rows = [(row, self._shape(row)) for row in matrix.rows(self._matrix)]
-        return sum(shape.size for _, shape in self._rows)
+        count = weight = 0
+        for row in matrix.rows(self._matrix):
+            shape = self._shape(row)
+            self._rows.append((row, shape))
+            count += shape.jobs_per_row
+            weight += shape.jobs_per_row * (shape.bytes_per_job + 3 * sum(map(len, row.values())))
+            if weight > MAX_GROUP_BYTES and count <= MAX_JOBS:
+                raise self.place.error(
+                    f"its jobs come to more than the limit of {MAX_GROUP_BYTES // 2**30} GiB, as each holds its own "
+                    "commands, script and host lists; move long text to a file that the jobs read"
+                )
+        return count
 
     def surveyed_hosts(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(host for shape in self._shapes.values() for host in shape.hosts))
@@ -115,7 +125,7 @@ class Group:
     def _new_shape(self, row: Row) -> _Shape:
         own, cluster, keys = self._own, self._cluster, self._keys
         if settings := {key: row[key] for key in matrix.SETTING_KEYS if key in row}:
-            counts = {key: int(settings[key]) for key in ("nodes", "gpus") if key in settings}
+            counts: dict[str, int] = {key: int(settings[key]) for key in ("nodes", "gpus") if key in settings}
             own = Section(self.place, {**own, **settings, **counts})
             cluster, keys = self._context.resolve(own)
         job = self._context.templates.build(self.name, cluster, keys, own)
@@ -128,7 +138,9 @@ class Group:
             self._warn_of_shell_references(job, row)
         hosts = job.hosts or self._listed_hosts(cluster, job) if job.each else ()
         varying = _varying_fields(job, row) if row or "repeat" in keys else {}
-        return _Shape(job, keys.get("repeat"), hosts, varying, metrics)
+        count = keys.get("repeat", 1) * (surveys.team_count(job.each, len(hosts)) if job.each else 1)
+        weight = len(msgspec.json.encode(replace(job, hosts=hosts[: job.nodes]) if job.each else job))
+        return _Shape(job, keys.get("repeat"), hosts, varying, metrics, count, weight)
 
     def _listed_hosts(self, cluster: Cluster, job: Job) -> tuple[str, ...]:
         place = self.place.at("each")
@@ -157,7 +169,9 @@ class Group:
 
 def _varying_fields(job: Job, row: Row) -> dict[str, Any]:
     """Shell strings are not among them: a value that is pasted into one could run as code."""
-    texts = {key: (getattr(job, key) or "",) for key in _TEXT_KEYS if key != "image" or key not in row}
+    texts: dict[str, tuple[str, ...]] = {key: (getattr(job, key) or "",) for key in _TEXT_KEYS}
+    if "image" in row:
+        del texts["image"]
     texts |= {key: getattr(job, key) for key in _COMMAND_KEYS if isinstance(getattr(job, key), tuple)}
     texts["env"] = tuple(job.env.values())
     return {key: getattr(job, key) for key, words in texts.items() if any("$(" in word for word in words)}

@@ -89,11 +89,13 @@ class Table(Kind):
         for key, item in entries(value, place):
             kind = self.child(key)
             if kind is None:
-                raise place.error(self._complaint(key))
+                raise place.error(self._complaint(key, item, place))
             section[key] = kind.read(item, place.at(key))
         return self._finish(section)
 
-    def _complaint(self, key: str) -> str:
+    def _complaint(self, key: str, item: Any, place: Place) -> str:
+        if isinstance(item, Mapping) and "command" in item and place.keys[:1] == ("jobs",):
+            return f'unknown key {quoted(key)}; put a name with a dot in quotes: [jobs."{place.keys[1]}.{key}"]'
         if advice := self._advice(key):
             return f"unknown key {quoted(key)}; {advice}"
         return unknown("key", key, self.keys, "`outrider schema` lists the keys" if len(self.keys) > 12 else "")

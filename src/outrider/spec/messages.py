@@ -79,7 +79,7 @@ def closest(word: str, names: Iterable[str]) -> str | None:
 
 
 def unknown(what: str, word: str, names: Iterable[str], otherwise: str = "") -> str:
-    """As in "unknown key `nedes`; did you mean `needs`?". With nothing close, it says `otherwise` or lists the names."""
+    """As in "unknown key `nedes`; did you mean `needs`?". With none close: `otherwise`, or a list of the names."""
     known = list(islice(names, _COMPARED_NAMES))
     if guess := closest(word, known):
         advice = f"did you mean {quoted(guess)}?"

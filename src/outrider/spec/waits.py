@@ -88,7 +88,7 @@ class Waits:
         steps = [(self._before[waiter][awaited], waiter[1], awaited[1]) for waiter, awaited in pairwise(cycle)]
         words = [f"{_VERBS.get(key, 'includes')} {quoted(to)}" for key, name, to in steps if key or name != to]
         if len(words) > _SPELT_OUT:
-            words[_SPELT_OUT - 1 : -1] = [f"leads through {len(words) - _SPELT_OUT + 1:,} more to one"]
+            words[_SPELT_OUT - 1 : -1] = [f"leads by {len(words) - _SPELT_OUT:,} more steps to one"]
         stops = any(key == "stop_after" for key, _, _ in steps)
         advice = "to run beside a job, wait for it with `after_start`" if stops else "remove one of these"
         return f"a cycle: {quoted(cycle[0][1])} {', which '.join(words)}; {advice}"
