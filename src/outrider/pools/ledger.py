@@ -54,7 +54,7 @@ class Ledger(Frozen):
     format: int
     name: str
     size: int
-    holders: dict[str, Holder] = {}
+    holders: dict[str, Holder] = msgspec.field(default_factory=dict)
     tickets: tuple[Ticket, ...] = ()  # in order of arrival
 
     @property

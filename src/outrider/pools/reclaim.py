@@ -23,7 +23,6 @@ class Orphan(Frozen):
 
     ticket: Ticket
     holder: Holder
-    silent_for: float | None  # None where the holder's end is certain
 
 
 # Asks the schedulers, and returns the tickets whose jobs are all gone. It may block.
@@ -41,20 +40,20 @@ class Vigil:
         self._clock = clock
         self._beats: dict[str, tuple[int, float]] = {}
 
-    def dead(self, ledger: Ledger) -> dict[str, float | None]:
-        """The dead holders in a ledger just read, each with how long it has been silent if that is all we know."""
+    def dead(self, ledger: Ledger) -> set[str]:
+        """The dead holders in a ledger just read."""
         now, earlier = self._clock(), self._beats
         self._beats = {}
-        dead: dict[str, float | None] = {}
+        dead = set()
         for name, holder in ledger.holders.items():
             alive = False if holder.left else holder.process.is_alive()
             if alive is False:
-                dead[name] = None
+                dead.add(name)
             elif alive is None:
                 beat, since = earlier.get(name, (None, now))
                 self._beats[name] = (holder.beat, since if beat == holder.beat else now)
                 if beat == holder.beat and now - since >= SILENCE:
-                    dead[name] = now - since
+                    dead.add(name)
         return dead
 
     def reset(self) -> None:
@@ -62,14 +61,14 @@ class Vigil:
         self._beats = {}
 
 
-def sort_out(ledger: Ledger, dead: dict[str, float | None]) -> tuple[list[Ticket], list[Orphan]]:
+def sort_out(ledger: Ledger, dead: set[str]) -> tuple[list[Ticket], list[Orphan]]:
     """The dead holders' tickets: those that can go now, and those that only a scheduler can free."""
     spent, orphans = [], []
     for ticket in ledger.tickets:
         if ticket.holder not in dead:
             continue
         if ticket.held and ticket.jobs:
-            orphans.append(Orphan(ticket, ledger.holders[ticket.holder], dead[ticket.holder]))
+            orphans.append(Orphan(ticket, ledger.holders[ticket.holder]))
         elif not (ticket.held and ticket.keeper and ticket.keeper.is_alive()):
             spent.append(ticket)
     return spent, orphans
@@ -80,7 +79,7 @@ class Sweeper:
 
     def __init__(self, find_gone: FindGone, clock: Clock) -> None:
         self.vigil = Vigil(clock)
-        self.dead: dict[str, float | None] = {}
+        self.dead: set[str] = set()
         self._find_gone = find_gone
         self._clock = clock
         self._gone: set[Ticket] = set()

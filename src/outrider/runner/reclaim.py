@@ -17,11 +17,9 @@ from outrider.pools.reclaim import SILENCE, Clock, Orphan, Vigil, sort_out
 from outrider.pools.store import open_store
 from outrider.pools.wording import printable, who
 from outrider.runner.reclaim_clusters import cluster_of
-from outrider.runner.tracking import Scheduler, same_job
+from outrider.runner.tracking import SETTLE, Scheduler, same_job
 
 log = logging.getLogger("outrider.pools")
-
-SETTLE = 3.0  # a submit that was under way when its holder died may still arrive for so long
 
 
 class Reclaimer:
@@ -155,7 +153,7 @@ def _tracking_orphans(record: Record) -> tuple[str, list[Orphan]]:
         tracking = {ticket.holder for ticket in ledger.held if any(not job.run_id for job in ticket.jobs)}
         in_doubt = [
             name
-            for name in tracking - set(dead)
+            for name in tracking - dead
             if first_beats.setdefault(name, ledger.holders[name].beat) == ledger.holders[name].beat
             and ledger.holders[name].process.is_alive() is None
         ]

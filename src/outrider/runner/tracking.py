@@ -4,18 +4,20 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Coroutine, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 from outrider.backends import load_backend
 from outrider.model.backend import Sighting
-from outrider.model.errors import InfraError
+from outrider.model.durations import format_duration
+from outrider.model.errors import InfraError, OutriderError
 from outrider.model.plan import Cluster
 
 log = logging.getLogger("outrider.pools")
 
 T = TypeVar("T")
 
+SETTLE = 3.0  # a submit that was under way when its sender was interrupted may still arrive for so long
 _FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 10.0
 _STOP_AGAIN_AFTER = 30.0
@@ -71,8 +73,8 @@ class Scheduler:
 class Pace:
     """The pauses between looks: the cluster's `poll_interval`, or else short ones that grow."""
 
-    def __init__(self, cluster: Cluster) -> None:
-        self._fixed = cluster.poll_interval
+    def __init__(self, poll_interval: float | None) -> None:
+        self._fixed = poll_interval
         self._pause = _FIRST_PAUSE
 
     def next(self) -> float:
@@ -88,46 +90,73 @@ class Quarry:
         self.key = key
         self.name = name
         self.last: Sighting | None = None
+        self.gone = False
+        self._stopping_since: float | None = None
+        self._next_stop = 0.0
+        self._failure = ""
 
     def look(self) -> Sighting | None:
         """None where the scheduler does not know the job."""
         sighting = same_job(self.scheduler.inspect([self.key]).get(self.key), self.name)
         if sighting:
             self.last, self.name = sighting, sighting.name or None
+            self.gone = sighting.phase == "gone"
         return sighting
 
-    def stop(self, *, settle: float, timeout: float) -> None:
-        """Stop it if it lives, and return once it is gone. Raises `InfraError` after `timeout`.
-
-        A job never yet seen may be on its way, so it counts as absent only after `settle`.
-        """
-        began, pace = time.monotonic(), Pace(self.scheduler.cluster)
-        next_stop, failure = began, None
-        while not (self.last and self.last.phase == "gone"):
-            now = time.monotonic()
-            try:
-                sighting, problem = self.look(), None
-            except InfraError as error:
-                sighting, problem = None, error
-            if sighting is None and problem is None:
-                if self.last or now - began >= settle:
-                    return
-            elif sighting and sighting.phase == "gone":
+    def press(self, settle: float, timeout: float) -> None:
+        """One round of stopping it. A job never yet seen may be on its way, so it is absent only after `settle`."""
+        if self._stopping_since is None:
+            self._stopping_since = time.monotonic()
+        waited = time.monotonic() - self._stopping_since
+        try:
+            if self.look() is None:
+                self.gone = bool(self.last or self.name) or waited >= settle
                 return
-            elif now >= next_stop:
-                try:
-                    self.scheduler.stop([self.last.id if self.last else self.key])
-                    next_stop = now + _STOP_AGAIN_AFTER if sighting else now
-                except InfraError as error:
-                    problem = error
-                    if str(error) != str(failure):
-                        log.warning("cannot stop job %s yet: %s", self.key, error)
-            failure = problem
-            if (sighting or problem) and now - began >= timeout:
-                raise InfraError(
-                    f"job {self.key} is not gone {timeout:g} s after its stop: {failure or 'it still ends'}"
-                )
+        except InfraError as error:
+            self._report(error)  # stopping is safe even so, as a job that has ended is left alone
+        if self.gone:
+            return
+        self._ask_to_stop()
+        if waited >= timeout:
+            why = self._failure or "it is still ending"
+            raise InfraError(f"job {self.key} is not gone {format_duration(timeout)} after its stop: {why}")
+
+    def _ask_to_stop(self) -> None:
+        if time.monotonic() < self._next_stop:
+            return
+        try:
+            self.scheduler.stop([self.last.id if self.last else self.key])
+        except InfraError as error:
+            self._report(error)
+        else:
+            if self.last:  # otherwise the stop may have come before the job
+                self._next_stop, self._failure = time.monotonic() + _STOP_AGAIN_AFTER, ""
+
+    def _report(self, error: InfraError) -> None:
+        log.log(logging.DEBUG if self._failure else logging.WARNING, "still stopping job %s: %s", self.key, error)
+        self._failure = str(error)
+
+
+def stop_all(quarries: Iterable[Quarry], *, settle: float, patient: bool = False) -> None:
+    """Stop those that live, and return once all are gone. One that will not go raises, after the others have gone.
+
+    Each has its cluster's `stop_timeout`, and if `patient`, its `outage_timeout` on top.
+    """
+    left = [quarry for quarry in quarries if not quarry.gone]
+    pace = Pace(left[0].scheduler.cluster.poll_interval if left else None)
+    failures: list[OutriderError] = []
+    while left:
+        for quarry in list(left):
+            cluster = quarry.scheduler.cluster
+            try:
+                quarry.press(settle, cluster.stop_timeout + (cluster.outage_timeout if patient else 0))
+            except OutriderError as error:
+                failures.append(error)
+                left.remove(quarry)
+        if left := [quarry for quarry in left if not quarry.gone]:
             time.sleep(pace.next())
+    if failures:
+        raise InfraError("; ".join(map(str, failures)))
 
 
 def same_job(sighting: Sighting | None, name: str | None) -> Sighting | None:

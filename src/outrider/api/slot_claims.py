@@ -1,0 +1,164 @@
+"""One request for units in a pool, for code that blocks while it waits."""
+
+import logging
+import math
+import os
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+
+from msgspec.structs import replace
+
+from outrider.api.errors import NoCapacity
+from outrider.model.durations import MAX_DURATION, format_duration, parse_duration
+from outrider.model.errors import InputError
+from outrider.model.identity import ProcessId
+from outrider.model.plan import Pool
+from outrider.pools.known import remember_store
+from outrider.pools.ledger import JobRef, Record, Ticket
+from outrider.pools.member import Member, too_large
+from outrider.pools.pump import Pump
+from outrider.pools.reclaim import Orphan
+from outrider.pools.store import locate, open_store
+from outrider.spec import load_config
+
+log = logging.getLogger("outrider.pools")
+
+Duration = str | float | timedelta
+
+_FIRST_ANSWER_TIMEOUT = 30.0
+
+
+def seconds(duration: Duration | None) -> float | None:
+    """A number is in seconds, as everywhere in Python."""
+    if duration is None:
+        return None
+    if isinstance(duration, str):
+        return parse_duration(duration)
+    value = duration.total_seconds() if isinstance(duration, timedelta) else duration
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= MAX_DURATION:
+        raise InputError(f'{duration!r} is not a duration; give seconds, a timedelta, or text like "1h30m"')
+    return float(value)
+
+
+def find_pool(name: str, size: int | None, store: str | os.PathLike[str] | None) -> Pool:
+    """The pool as the caller describes it, filled in from the configuration, and else from its store."""
+    if not isinstance(name, str) or not name:
+        raise InputError(f"a pool's name must be some text, not {name!r}")
+    if size is not None:
+        _check_count("size", size)
+    configured = load_config().pools.get(name)
+    location = locate(os.fspath(store) if store else configured and configured.store)
+    if configured and location == locate(configured.store):
+        if size not in (None, configured.size):
+            raise InputError(f"pool `{name}` is configured with size {configured.size}, not {size}; leave the size out")
+        size = configured.size
+    if size is None:
+        known = Record.of(open_store(location, os.environ), name).read()[0] or configured
+        if known is None:
+            raise InputError(f"pool `{name}` has no size yet; give one, or add [pools.{name}] to outrider.toml")
+        size = known.size
+    return Pool(name, size, location)
+
+
+def _check_count(what: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value < 2**31:
+        raise InputError(f"a pool's {what} must be a whole number from 1 to {2**31 - 1}, not {value!r}")
+
+
+class Claim:
+    def __init__(self, pool: Pool, units: int, label: str, keeper: ProcessId | None = None) -> None:
+        _check_count("units", units)
+        if units > pool.size:
+            raise InputError(too_large(pool.name, pool.size, units))
+        self.pool = pool
+        self.waited = 0.0
+        self._answers = _Answers()
+        self._member = Member(open_store(pool.store, os.environ), pool.name, pool.size, self._answers, _Asker())
+        self._pump = Pump(self._member)
+        self.ticket = replace(self._member.ticket(self._member.id, label, units), keeper=keeper)
+
+    def acquire(self, timeout: float | None, on_wait: Callable[[str], None]) -> None:
+        """Even with no time to wait, a slot that is free is taken."""
+        began = time.monotonic()
+        self._member.check()
+        remember_store(self._member.record.store.location)
+        try:
+            self._member.request(self.ticket)
+            self._pump.wake()
+            self._await_grant(began, math.inf if timeout is None else timeout, on_wait)
+        except BaseException:
+            self.release()
+            raise
+        finally:
+            self.waited = time.monotonic() - began if self._answers.reason else 0.0
+
+    def interrupt(self) -> None:
+        """Make an `acquire` on another thread give up."""
+        self._answers.refused(self.ticket.id, "the wait for a slot was cancelled")
+
+    def cover(self, jobs: tuple[JobRef, ...]) -> None:
+        """Keep the slot for as long as these jobs live, should we die. `flush` waits until the store has that."""
+        self._member.set_jobs(self.ticket.id, jobs)
+        self._pump.wake()
+
+    def flush(self) -> None:
+        if not self._pump.flush():
+            log.warning("pool %s: its store is out of reach, and does not know of the job yet", self.pool.name)
+
+    def release(self) -> None:
+        self._member.release(self.ticket.id)
+        self._pump.close()
+
+    def abandon(self) -> None:
+        """Go, and leave the slot held until someone sees its jobs gone."""
+        self._pump.close()
+
+    def _await_grant(self, began: float, timeout: float, on_wait: Callable[[str], None]) -> None:
+        answers, told = self._answers, ""
+        while True:
+            answers.news.clear()
+            if answers.refusal:
+                raise InputError(answers.refusal)
+            if answers.is_granted:
+                return
+            left = began + (timeout if answers.reason else max(timeout, _FIRST_ANSWER_TIMEOUT)) - time.monotonic()
+            if left <= 0:
+                reason = answers.reason or f"the store of pool {self.pool.name} does not answer"
+                raise NoCapacity(f"no capacity: no slot within {format_duration(timeout)} ({reason})")
+            if answers.reason != told:
+                on_wait(told := answers.reason)
+            answers.news.wait(min(left, 3600))
+
+
+class _Answers:
+    def __init__(self) -> None:
+        self.news = threading.Event()
+        self.is_granted = False
+        self.reason = self.refusal = ""
+
+    def granted(self, ticket: str) -> None:
+        self.is_granted = True
+        self.news.set()
+
+    def busy(self, ticket: str, reason: str) -> None:
+        self.reason = reason
+        self.news.set()
+
+    def refused(self, ticket: str, reason: str) -> None:
+        self.refusal = reason
+        self.news.set()
+
+
+class _Asker:
+    """A `Reclaimer`, imported only once a holder has died: it brings in asyncio, which is slow to load."""
+
+    def __init__(self) -> None:
+        self._reclaimer: Callable[[list[Orphan]], list[Ticket]] | None = None
+
+    def __call__(self, orphans: list[Orphan]) -> list[Ticket]:
+        from outrider.runner.reclaim import Reclaimer
+
+        self._reclaimer = self._reclaimer or Reclaimer(os.environ)
+        return self._reclaimer(orphans)

@@ -1,0 +1,186 @@
+"""`outrider.slot`: hold units of a pool for a block of code, and escort the jobs that it submits."""
+
+import asyncio
+import logging
+import os
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+from outrider.api.slot_claims import Claim, Duration, find_pool, seconds
+from outrider.api.tracking import TrackedJob
+from outrider.model.errors import InfraError, InputError
+from outrider.model.identity import ProcessId
+from outrider.pools.ledger import JobRef
+from outrider.pools.store import locate
+from outrider.runner.reclaim_clusters import digest_of, remember_cluster
+from outrider.runner.tracking import SETTLE, Quarry, Scheduler, stop_all
+from outrider.runner.tracking_watcher import Orders, Ward, Watcher
+from outrider.spec import load_config
+
+log = logging.getLogger("outrider.pools")
+
+
+def slot(
+    pool: str,
+    *,
+    units: int = 1,
+    size: int | None = None,
+    store: str | os.PathLike[str] | None = None,
+    timeout: Duration | None = None,
+    label: str | None = None,
+) -> "Slot":
+    """A slot of `units` in `pool`, to be held by `with` or `async with`.
+
+    `size` and `store` default to the configured pool's. Entering waits in line, and raises `NoCapacity` after
+    `timeout`. `label` is what others see as the holder.
+    """
+    label = label or Path(sys.argv[0] if sys.argv else "").name or "python"
+    return Slot(Claim(find_pool(pool, size, store), units, str(label)), seconds(timeout))
+
+
+class Slot:
+    """Made by `outrider.slot`, and good for one block. Leaving it stops the tracked jobs and sees them gone."""
+
+    def __init__(self, claim: Claim, timeout: float | None) -> None:
+        self._claim = claim
+        self._timeout = timeout
+        self._lock = threading.RLock()
+        self._entered = self._open = self._announced = False
+        self._schedulers: dict[str, Scheduler] = {}
+        self._quarries: list[Quarry] = []
+        self._watcher: Watcher | None = None
+        self.jobs: list[TrackedJob] = []
+        """All that it has tracked."""
+
+    @property
+    def waited(self) -> float:
+        """How many seconds it stood in line."""
+        return self._claim.waited
+
+    def track(self, cluster: str, id: str | int) -> TrackedJob:  # noqa: A002
+        """Escort a job, by the scheduler's id or name for it. Call this before the submit where the name is known.
+
+        `cluster` is a configured name or a bare back end. From here on, the job is stopped even if this process
+        is killed.
+        """
+        key = str(id) if isinstance(id, int) else id
+        if not isinstance(key, str) or not key.strip() or not key.isprintable() or key.startswith("-"):
+            raise InputError(f"{id!r} is not a job's id or name")
+        with self._lock:
+            if not self._open:
+                raise InputError("a slot can track a job only inside its `with` block")
+            quarry = Quarry(self._scheduler(cluster), key)
+            self._quarries.append(quarry)
+            self.jobs.append(job := TrackedJob(quarry, self._publish))
+            self._publish()
+        self._claim.flush()
+        return job
+
+    def __enter__(self) -> Self:
+        if self._entered:
+            raise InputError("this slot has been used; call outrider.slot again for another")
+        self._entered = True
+        self._claim.acquire(self._timeout, self._announce)
+        self._open = True
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        with self._lock:
+            self._open = False
+        try:
+            stop_all(self._quarries, settle=SETTLE)
+        except Exception as failure:
+            problem = f"{failure}. It keeps its slot, and a background process goes on stopping it"
+            if error is None:
+                raise InfraError(problem) from failure
+            log.warning("%s", problem)
+            error.add_note(problem)
+        finally:
+            self._let_go()
+
+    async def __aenter__(self) -> Self:
+        entering = asyncio.wrap_future(_on_thread(self.__enter__))
+        try:
+            await asyncio.shield(entering)
+        except asyncio.CancelledError:
+            self._claim.interrupt()
+            with suppress(Exception):
+                await entering
+                await self.__aexit__(None, None, None)  # the grant came first
+            raise
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        await asyncio.wrap_future(_on_thread(lambda: self.__exit__(kind, error, traceback)))
+
+    def _announce(self, reason: str) -> None:
+        log.log(logging.INFO if self._announced else logging.WARNING, "waiting for %s", reason)
+        self._announced = True
+
+    def _scheduler(self, name: str) -> Scheduler:
+        if name not in self._schedulers:
+            cluster = load_config().cluster(name)
+            self._schedulers[name] = Scheduler(cluster, os.environ)
+            remember_cluster(cluster)
+        return self._schedulers[name]
+
+    def _publish(self) -> None:
+        """Tell the store and the watcher which jobs may be live."""
+        with self._lock:
+            if self._open:
+                self._quarries = [quarry for quarry in self._quarries if not quarry.gone]
+                self._claim.cover(tuple(map(_reference, self._quarries)))
+                self._instruct_watcher(final=False)
+
+    def _instruct_watcher(self, *, final: bool) -> None:
+        live = [quarry for quarry in self._quarries if not quarry.gone]
+        if not (live or self._watcher):
+            return
+        pool, wards = self._claim.pool, tuple(Ward(each.scheduler.cluster, each.key, each.name) for each in live)
+        orders = Orders(ProcessId.of(os.getpid()), locate(pool.store), pool.name, self._claim.ticket, wards, final)
+        try:
+            self._watcher = self._watcher or Watcher()
+            self._watcher.send(orders)
+        except OSError as error:
+            self._watcher = None
+            if live:
+                log.warning("no watcher process (%s): if we die, only the next waiter will stop our jobs", error)
+
+    def _let_go(self) -> None:
+        if all(quarry.gone for quarry in self._quarries):
+            self._claim.release()
+        else:
+            self._claim.abandon()
+        self._instruct_watcher(final=True)
+        for scheduler in self._schedulers.values():
+            scheduler.close()
+
+
+def _reference(quarry: Quarry) -> JobRef:
+    cluster = quarry.scheduler.cluster
+    return JobRef(cluster.backend, digest_of(cluster), quarry.key, quarry.name)
+
+
+def _on_thread(call: Callable[[], object]) -> "Future[object]":
+    """Not on the loop's executor, whose few threads could all be taken by waiters while a holder tries to leave."""
+    future: Future[object] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="outrider-slot", daemon=True).start()
+    return future

@@ -1,0 +1,48 @@
+"""`outrider slot`."""
+
+import logging
+import signal
+import sys
+from pathlib import Path
+
+import click
+
+from outrider.api.slot_claims import Claim, find_pool, seconds
+from outrider.api.slot_keeper import Keeper
+
+
+@click.command()
+@click.argument("pool")
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+@click.option("--size", type=int, metavar="N", help="The pool's size. Default: the configured one, else the last used.")
+@click.option("--units", type=int, default=1, metavar="N", help="How many units to hold. Default: 1.")
+@click.option("--timeout", metavar="T", help="Exit 75 if no slot comes in this time, such as 30m.")
+@click.option("--store", metavar="STORE", help="The pool's folder or URL. Default: the configured one, else your own.")
+@click.option("--label", metavar="TEXT", help="What others see as the holder. Default: the program's name.")
+def slot(
+    pool: str,
+    command: tuple[str, ...],
+    size: int | None,
+    units: int,
+    timeout: str | None,
+    store: str | None,
+    label: str | None,
+) -> int:
+    """Run a command while holding a slot in a pool, and pass on its exit status.
+
+    \b
+    outrider slot gpus --size 8 --units 4 -- pytest tests/gpu
+    """
+    logging.basicConfig(format="outrider: %(message)s")
+    patience = seconds(timeout)
+    keeper = Keeper(command)
+    # Arguments may hold secrets, so the store gets only the program's name.
+    claim = Claim(find_pool(pool, size, store), units, label or Path(command[0]).name, keeper.process)
+    for number in (signal.SIGHUP, signal.SIGTERM):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
+    try:
+        claim.acquire(patience, lambda reason: click.echo(f"outrider: waiting for {reason}", err=True))
+        return keeper.run()
+    finally:
+        claim.release()
