@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
 
 from outrider.model.state import AttemptState, JobState, Phase, RunState
-from outrider.reports import files, text
+from outrider.reports import files, text, times
 from outrider.reports.results import Results, describe_faults
 from outrider.reports.suites import Found, Suite, Unreadable
 
@@ -83,6 +84,18 @@ class Digest:
         if found.failing:
             self.failing_tests.setdefault(job, []).extend(found.failing)
 
+    def failure(self, job: JobState) -> Incident:
+        accepted = [attempt for attempt in job.recent_attempts if attempt.id is not None]
+        if not accepted:
+            return Incident(job, None, job.reason or job.phase)
+        incident, judgement = setback(job, accepted[-1]), accepted[-1].judgement
+        incident.what = job.reason or incident.what or job.phase
+        # The verdict saw one job alone. The survey saw that the same job does well on other nodes.
+        culprits = [node for node in job.job.hosts if job.job.each and node in self.suspects]
+        if culprits and judgement and judgement.verdict in ("user", "unclear"):
+            incident.fault = f"likely the fault of {text.listing(culprits)} ({judgement.cause})"
+        return incident
+
     @property
     def tone(self) -> Tone:
         counts = self.state.counts
@@ -92,7 +105,7 @@ class Digest:
             return "infra"
         return "good" if self.state.exit_code == 0 else "plain"
 
-    @property
+    @cached_property
     def suspects(self) -> list[str]:
         return [node.name for node in self.results.nodes if node.suspect]
 
@@ -123,14 +136,21 @@ class Digest:
             return None
         return f"{text.plural(len(hosts), 'node')} tested, and none stands out"
 
+    @cached_property
+    def lost_to_infrastructure(self) -> tuple[float, float]:
+        """Seconds of work thrown away, and seconds of waiting to run again."""
+        last = [(job, job.attempts[-1]) for job in self.failures if job.recent_attempts]
+        setbacks = [(job, attempt) for job, attempt in self.retries + last if _is_outside_trouble(attempt)]
+        work = sum(times.lost_by(attempt, job) for job, attempt in setbacks)
+        return work, sum(_wait_after(job, attempt) for job, attempt in setbacks)
+
     @property
     def time_lost(self) -> str | None:
-        rerun = sum(_wait_after(job, attempt) for job, attempt in self.retries)
-        if not (lost := self.results.times.lost) and not rerun:
+        work, waiting = self.lost_to_infrastructure
+        if not work and not waiting:
             return None
-        waiting = f", and {text.duration(rerun)} of waiting to run again" if rerun else ""
-        share = self.results.times.productive or 0.0
-        return f"{text.duration(lost)} of work{waiting}; {share:.0%} of the jobs' wall time was productive"
+        again = f" and {text.duration(waiting)} waiting to run again" if waiting else ""
+        return f"{text.duration(work)} of work{again} (jobs were {self.results.times.productive or 0:.0%} productive)"
 
     @property
     def test_tally(self) -> str | None:
@@ -157,13 +177,6 @@ class Digest:
 
 def tally(counts: Mapping[Phase, int]) -> str:
     return ", ".join(f"{counts[phase]:,} {phase}" for phase in PHASES if counts.get(phase)) or "no jobs"
-
-
-def failure(job: JobState) -> Incident:
-    accepted = [attempt for attempt in job.recent_attempts if attempt.id is not None]
-    incident = setback(job, accepted[-1]) if accepted else Incident(job, None, "")
-    incident.what = job.reason or incident.what or job.phase
-    return incident
 
 
 def setback(job: JobState, attempt: AttemptState) -> Incident:
@@ -200,6 +213,12 @@ def _retried(job: JobState) -> Sequence[AttemptState]:
     if attempts and job.outcome in (None, "cancelled") and (last := attempts[-1].judgement) and last.verdict:
         return attempts if last.verdict != "user" else attempts[:-1]
     return attempts[:-1]
+
+
+def _is_outside_trouble(attempt: AttemptState) -> bool:
+    """A resumable job that goes on after its own time limit, or after `done_when`, has met none."""
+    judgement = attempt.judgement
+    return judgement is not None and judgement.verdict != "user" and judgement.cause not in ("time-limit", "not-done")
 
 
 def _wait_after(job: JobState, attempt: AttemptState) -> float:

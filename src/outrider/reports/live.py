@@ -32,7 +32,7 @@ def open_view(state: RunState, stream: TextIO, *, quiet: bool = False, clock: Cl
 
 
 class View:
-    """None of its methods raises because the stream has gone away."""
+    """None of its methods raises because the stream has gone away, and only `close` waits for it."""
 
     def __init__(self, terminal: Terminal, narrator: Narrator, clock: Clock) -> None:
         self._terminal = terminal
@@ -50,12 +50,14 @@ class View:
 
     def refresh(self) -> None:
         """Call it a few times a second."""
+        self._terminal.offer()
 
     def close(self) -> None:
         """Leave the stream ready for the summary."""
+        self._terminal.write()
 
     def _say(self, lines: Sequence[Line], at: float) -> None:
-        self._terminal.write(self._stamped(lines, at))
+        self._terminal.offer(self._stamped(lines, at))
 
     def _stamped(self, lines: Sequence[Line], at: float) -> str:
         stamp = (time.strftime("%H:%M:%S ", time.localtime(at)), "dim")
@@ -75,6 +77,7 @@ class _Lines(View):
         super().on_entry(entry)
 
     def refresh(self) -> None:
+        super().refresh()
         now, ended, total = self._clock(), overview.ended(self._state), len(self._state.jobs)
         silent = now - self._last_line >= HEARTBEAT_INTERVAL
         moved = total > ROUTINE_JOBS and ended != self._ended and now - self._last_progress >= PROGRESS_INTERVAL
@@ -113,11 +116,14 @@ class _Frames(View):
         self.refresh()
 
     def refresh(self) -> None:
-        self._draw("" if self._closed else "".join(self._terminal.format(*line) for line in self._lines()))
+        super().refresh()
+        if not self._terminal.behind:
+            self._draw("" if self._closed else "".join(self._terminal.format(*line) for line in self._lines()))
 
     def close(self) -> None:
         self._closed = True
-        self.refresh()
+        self._draw("")
+        super().close()
 
     def _say(self, lines: Sequence[Line], at: float) -> None:
         self._pending += self._stamped(lines, at)
@@ -128,7 +134,7 @@ class _Frames(View):
         height = self._frame.count("\n")
         erase = f"\r\x1b[{height}A{_ERASE_BELOW}" if height else ""
         # With wrapping off the terminal cuts long lines, so each takes one row whatever its characters' widths.
-        self._terminal.write(erase + self._pending + (_NO_WRAP + frame + _WRAP if frame else ""))
+        self._terminal.offer(erase + self._pending + (_NO_WRAP + frame + _WRAP if frame else ""))
         self._frame, self._pending = frame, ""
 
     def _lines(self) -> list[Line]:

@@ -75,7 +75,7 @@ def _failures(digest: Digest, folder: Path) -> Iterator[str]:
 
 
 def _failure(digest: Digest, job: JobState, folder: Path) -> Iterator[str]:
-    incident = digests.failure(job)
+    incident = digest.failure(job)
     failing = digest.failing_tests.get(incident.name)
     facts = [
         f"{incident.fault}; {incident.where}" if incident.fault else incident.where,

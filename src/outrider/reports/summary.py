@@ -70,7 +70,7 @@ def _ownership(terminal: Terminal, state: RunState, folder: Path) -> None:
 
 
 def _failure(terminal: Terminal, found: Digest, job: JobState, folder: Path, log_lines: int) -> None:
-    incident = digest.failure(job)
+    incident = found.failure(job)
     terminal.line()
     terminal.line((f"{job.phase.upper()} ", digest.TONES[job.phase]), (incident.name, "bold"), ": ", incident.what)
     if incident.attempt is None:

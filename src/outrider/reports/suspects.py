@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from outrider.model.plan import Job
 from outrider.model.state import JobState, RunState
@@ -127,6 +128,10 @@ class _Inquiry:
         return Finding("node", (host,), _symptom(bad, _extent(bad, own)), self._survey)
 
     def _among_all_bad(self) -> Iterator[Finding]:
+        if any(trial.shortfall for trial in self._trials):  # a limit that all miss need not hide who misses it most
+            by_value = [replace(trial, cause=None) for trial in self._trials if trial.job.metrics]
+            if not all(trial.bad for trial in by_value):
+                yield from _Inquiry(self._survey, by_value).findings()
         blamed = {trial.blamed[0]: None for trial in self._trials if len(trial.blamed) == 1}
         if len(blamed) * 2 <= len(self._by_host):
             yield from map(self._name, blamed)

@@ -63,11 +63,9 @@ def _was_cut_short(attempt: AttemptState, job: JobState) -> bool:
     verdict = attempt.judgement.verdict if attempt.judgement else None
     if verdict == "unclear":  # the job's own failure, unless it was given another try
         return attempt is not job.attempts[-1] or job.outcome is None
-    if verdict == "preempted":  # with no notice and exit 0, it ended a stage of its own accord (`done_when`)
-        by_itself = attempt.ending is None or attempt.ending.kind == "exited"
-        undisturbed = all(record.code == 0 and not record.notice and not record.stopped for record in attempt.exits)
-        return not (by_itself and attempt.exits and undisturbed)
-    return verdict == "infra" or attempt.stop == "orphaned"
+    if attempt.judgement and attempt.judgement.cause == "not-done":  # it ended a stage of its own accord
+        return False
+    return verdict in ("infra", "preempted") or attempt.stop == "orphaned"
 
 
 def _rounded(queued: float, running: float, lost: float, wall: float) -> Times:

@@ -75,9 +75,10 @@ def _mark_shortfalls(name: str, trials: Sequence[Trial]) -> None:
         return  # a count of errors, say, for which only a limit can tell what is too many
     noise = _DEVIATIONS_PER_MAD * median([abs(value - usual) for value in sound]) if len(sound) >= 4 else 0.0
     margin = max(TOLERANCE * abs(usual), min(NOISE_WIDTHS * noise, abs(usual) / 2))
+    job = trials[0].job.job
     for trial, value in zip(trials, values, strict=True):
-        behind = (usual - value) * direction
-        if behind > margin or (behind > 0 and metrics.out_of_range(trial.job.job, name, value)):
+        missed_limit = metrics.out_of_range(job, name, value) and not metrics.out_of_range(job, name, usual)
+        if (behind := (usual - value) * direction) > margin or (behind > 0 and missed_limit):
             shortfall = Shortfall(name, value, usual, direction)
             if trial.shortfall is None or shortfall.size > trial.shortfall.size * 1.25:  # near ties keep one metric
                 trial.shortfall = shortfall

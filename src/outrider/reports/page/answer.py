@@ -45,9 +45,9 @@ def _header(digest: Digest) -> str:
     bar = "".join(f'<i class="{phase}" style="flex-grow:{count}"></i>' for phase, count in counts)
     figures = [f'<li class="{phase}"><b>{count:,}</b> {phase}</li>' for phase, count in counts]
     figures.append(f"<li><b>{text.duration(digest.state.updated - digest.state.began)}</b> elapsed</li>")
-    if results.times.lost:
-        lost = f"<b>{text.duration(results.times.lost)}</b> lost to the infrastructure"
-        figures.append(f'<li title="{markup(digest.time_lost or "")}">{lost}</li>')
+    if digest.time_lost:
+        lost = f"<b>{text.duration(sum(digest.lost_to_infrastructure))}</b> lost to the infrastructure"
+        figures.append(f'<li title="{digest.time_lost}">{lost}</li>')
     if digest.test_tally:
         figures.append(f"<li>test cases: {digest.test_tally}</li>")
     if digest.survey_coverage:
@@ -79,7 +79,7 @@ def _finding(finding: Finding) -> str:
 
 
 def _failure(digest: Digest, job: JobState, folder: Path, *, opened: bool) -> str:
-    incident = digests.failure(job)
+    incident = digest.failure(job)
     extras = ""
     if failing := digest.failing_tests.get(incident.name):
         extras += f'<p class="muted">Failed tests: {markup(text.listing(failing, 10))}</p>'

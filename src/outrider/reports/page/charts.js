@@ -63,7 +63,7 @@ function bandwidthChart(chart) {
   const odd = curves.filter((curve) => curve.odd).length;
   const keys = crowd
     ? [
-        odd < curves.length && key(`${count(curves.length - odd)} in order`, { class: "work" }),
+        odd < curves.length && key(`${count(curves.length - odd)} as usual`, { class: "work" }),
         odd > 0 && key(`${count(odd)} slow or failed`, { style: "background:var(--lost)" }),
         chart.count > curves.length && `${count(chart.count - curves.length)} more not drawn`,
       ]

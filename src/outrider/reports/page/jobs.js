@@ -115,7 +115,7 @@ function jobsSection() {
       for (const button of buttons) button.setAttribute("aria-pressed", button === event.currentTarget);
       update();
     };
-    const wanted = name === "all" || (some.length && some.length < jobs.length);
+    const wanted = name === "all" || (some.length > 0 && some.length < jobs.length);
     return wanted ? [html("button", { "aria-pressed": name === "all", click }, `${name} ${count(some.length)}`)] : [];
   });
   jobFilter.addEventListener("input", update);

@@ -1,10 +1,16 @@
-// A survey is about its nodes, so there they come before the jobs.
+// A survey's picture is part of its answer, so it follows the findings.
 
 const grid = (figures) => html("div", { class: "grid" }, figures);
+const surveyed = run.maps.length > 0;
 const charts = run.charts.map(bandwidthChart).filter(Boolean);
-const nodes = run.nodes.length > 0 && section("nodes", "Nodes", nodeTable());
-const metrics = run.gauges.length > 0 && section("metrics", "Metrics", metricTable());
 
-fill(document.querySelector("main"), {}, run.maps.length
-  ? [section("survey", "Survey", grid([...run.maps.map(heatMap), ...charts])), nodes, jobsSection(), metrics]
-  : [jobsSection(), nodes, charts.length > 0 && section("bandwidth", "Bandwidth", grid(charts)), metrics]);
+if (surveyed) {
+  const answer = document.getElementById("findings") ?? document.querySelector("header");
+  answer.after(section("survey", "Survey", grid([...run.maps.map(heatMap), ...charts])));
+}
+fill(document.querySelector("main"), {}, [
+  jobsSection(),
+  run.nodes.length > 0 && section("nodes", "Nodes", nodeTable()),
+  !surveyed && charts.length > 0 && section("bandwidth", "Bandwidth", grid(charts)),
+  run.gauges.length > 0 && section("metrics", "Metrics", metricTable()),
+]);

@@ -86,7 +86,7 @@ function heatMap(map) {
   const scale = map.metric == null ? [swatch("passed", shade(0))] : [
     swatch(`median, ${number(map.usual)}`, shade(0)), swatch("25% worse", shade(SHADES / 2)), swatch("50% or more", shade(SHADES)),
   ];
-  return html("figure", { class: "card" },
+  return html("figure", { class: width > 620 ? "card broad" : "card" },
     html("h3", {}, `${map.title}: ${map.metric ?? "outcome"} by pair`), drawing,
     legend(scale, paths.has(FAILED_CELL) && swatch("failed", FAILED_CELL)));
 }
