@@ -12,10 +12,10 @@ from outrider.model.records import Judgement
 _MAX_LINE = 1000
 
 # Columns come and go between versions and collectives, so a cell is known by its form and not by its place.
-_TIME = r"(?:\d+(?:\.\d+)?(?:e\+\d+)?|N/A)"
-_RATE = r"(?:\d+\.\d+(?:e[-+]\d+)?|N/A|-?nan|inf)"
+_TIME = r"\d+(?:\.\d+)?(?:e\+\d+)?"
+_RATE = r"(?:\d+\.\d+(?:e[-+]\d+)?|-?nan|inf)"
 _CHECK = r"(?:\d+|\d(?:\.\d+)?e[-+]\d+|N/A)"
-_HALF = rf"\s+{_TIME}\s+{_RATE}\s+({_RATE})(?:\s+({_CHECK}))?"
+_HALF = rf"\s+(?:{_TIME}\s+{_RATE}\s+({_RATE})|N/A\s+N/A\s+N/A)(?:\s+({_CHECK}))?"
 _ROW = re.compile(
     rf"\s*(\d{{1,19}})\s+\d+(?:\s+[a-z]\w*){{0,2}}(?:\s+-?\d+)?{_HALF}(?:{_HALF})?(?:\s+\d{{4}}-\d\d-\d\d.*)?"
 )

@@ -40,7 +40,7 @@ _CODE = re.compile(
 _ADVICE = re.compile(
     r"""(?:^|(?<=[.!:;\]]\ )|(?<=\())\s{0,40}(?:
       (?:hint|tip|note|help|advice|suggestion|troubleshooting|usage\ note)s?\ ?: | if\ (?:you|this|the|it|that|a|an)\b
-    | (?:this|it|that|which)\ (?:\w+\ )?(?:may|might|can|could|usually|often|typically|is\ (?:typically|usually|often))\b
+    | (?:this|it|that|which)\ (?:\w+\ )?(?:may|might|can|could|usually|often|typically)\b
     | (?:there\ are\ )?(?:some\ |several\ )?(?:possible|potential|common|likely|typical)\ (?:root\ )?(?:cause|reason)s
     | (?:please\ )?(?:make\ sure|ensure|consider|check\ (?:that|if|whether|your|for))\b | in\ case\ of\b
     | for\ (?:debugging|troubleshooting|more\ (?:info|details))
