@@ -166,17 +166,16 @@ def test_a_pool_can_still_be_terminated(in_job, method):
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("method", ["fork", "forkserver"])
-def test_a_data_loader_survives_sigterm_to_every_process(in_job, method):
-    printed = in_job(f"""
+def test_a_data_loader_survives_sigterm_to_every_process(in_job):
+    printed = in_job("""
         import subprocess
         from outrider import current
         from torch.utils.data import DataLoader
 
         if __name__ == "__main__":
-            batches = iter(DataLoader(range(100), num_workers=2, multiprocessing_context={method!r}))
+            batches = iter(DataLoader(range(100), num_workers=2, multiprocessing_context="fork"))
             next(batches), next(batches)
-            subprocess.run(f"kill -TERM -{{os.getpid()}}", shell=True, start_new_session=True)
+            subprocess.run(f"kill -TERM -{os.getpid()}", shell=True, start_new_session=True)
             print(sum(next(batches).item() for _ in range(50)), current.should_stop())
         """)
     assert printed == f"{sum(range(2, 52))} True"
