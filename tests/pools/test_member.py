@@ -196,6 +196,15 @@ def test_a_holder_on_this_machine_needs_no_beat():
     assert "waiter" not in world.holding
 
 
+def test_a_suspended_waiter_loses_its_place_and_joins_again():
+    world = World(1)
+    holder, suspended, awake = world.ask("holder"), world.ask("suspended"), world.ask("awake")
+    world.release(holder, "holder")
+    world.settle(awake, after=SILENCE)
+    suspended.step()
+    assert (list(world.holding), [ticket.id for ticket in world.ledger.line]) == (["awake"], ["suspended"])
+
+
 def test_silence_during_an_outage_does_not_count():
     world = World(1)
     world.ask("holder", remote=True)

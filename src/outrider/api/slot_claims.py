@@ -49,7 +49,7 @@ def find_pool(name: str, size: int | None, store: str | os.PathLike[str] | None)
     if size is not None:
         _check_count("size", size)
     configured = load_config().pools.get(name)
-    location = locate(os.fspath(store) if store else configured and configured.store)
+    location = locate(os.fspath(store) if store else configured.store if configured else None)
     if configured and location == locate(configured.store):
         if size not in (None, configured.size):
             raise InputError(f"pool `{name}` is configured with size {configured.size}, not {size}; leave the size out")

@@ -11,14 +11,14 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
 from outrider.model.identity import ProcessId
 
-PASSED_ON = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_PASSED_ON = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _GRACE = 5.0
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -40,9 +40,7 @@ class Keeper:
     def run(self) -> int:
         """Start the command, and return its exit status."""
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-        for number in PASSED_ON:
-            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                signal.signal(number, lambda number, _: self._pass_on(number))
+        _handle_passed_on(lambda number, _: self._pass_on(number))
         self._send(_GO)
         status = os.waitpid(self._pid, 0)[1]
         if os.WIFSIGNALED(status):
@@ -58,14 +56,18 @@ class Keeper:
             os.write(self._orders, bytes([byte]))
 
 
+def _handle_passed_on(handler: Callable[[int, object], None] | signal.Handlers) -> None:
+    for number in _PASSED_ON:
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, handler)
+
+
 def _keep(command: Sequence[str], orders: int) -> NoReturn:
     status = 1
     try:
         group = os.getpgrp()
         os.setpgid(0, 0)  # out of reach of a signal to the holder's group, which the command stays in
-        for number in PASSED_ON:
-            if signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, lambda *_: None)
+        _handle_passed_on(lambda *_: None)
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
         if os.read(orders, 1):
             status = _supervise(_spawn(command, group), orders)
@@ -74,7 +76,11 @@ def _keep(command: Sequence[str], orders: int) -> NoReturn:
 
 
 def _spawn(command: Sequence[str], group: int) -> int:
+    mask = signal.pthread_sigmask(
+        signal.SIG_BLOCK, _PASSED_ON
+    )  # or our handlers would swallow one sent before the exec
     if pid := os.fork():
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         return pid
     status = 126
     try:
@@ -82,6 +88,8 @@ def _spawn(command: Sequence[str], group: int) -> int:
         os.setpgid(0, group)
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these
             signal.signal(number, signal.SIG_DFL)
+        _handle_passed_on(signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         os.execvp(command[0], list(command))
     except OSError as error:
         print(f"outrider: cannot run {command[0]!r}: {error.strerror}", file=sys.stderr, flush=True)
@@ -119,7 +127,7 @@ def _end_descendants() -> None:
     _signal_all(left, signal.SIGCONT)
     deadline = time.monotonic() + _GRACE
     while left:
-        time.sleep(0.02)
+        time.sleep(0.02 if time.monotonic() < deadline else 0.2)
         _reap()
         left = _descendants()
         if time.monotonic() > deadline:

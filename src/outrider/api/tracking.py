@@ -4,8 +4,8 @@ import logging
 import time
 from collections.abc import Callable
 
-from outrider.api.slot_claims import Duration, seconds
 from outrider.api.errors import JobFailed, NoCapacity
+from outrider.api.slot_claims import Duration, seconds
 from outrider.model.backend import Sighting
 from outrider.model.durations import format_duration
 from outrider.model.errors import InfraError, OutriderError
@@ -53,6 +53,7 @@ class TrackedJob:
 
         Raises `NoCapacity` if no machines came, `JobFailed` for its own faults, and `InfraError` for the platform's.
         """
+        __tracebackhide__ = True
         error = self._watch(_Limits(seconds(queue_timeout), seconds(time_limit)))
         if error and not self._quarry.gone:
             try:

@@ -30,7 +30,12 @@ FindGone = Callable[[list[Orphan]], Iterable[Ticket]]
 
 
 def is_known_dead(holder: Holder) -> bool:
-    return holder.left or holder.process.is_alive() is False
+    return _is_dead(holder, silent=False)
+
+
+def _is_dead(holder: Holder, silent: bool) -> bool:
+    alive = not holder.left and holder.process.is_alive()
+    return silent if alive is None else not alive
 
 
 class Vigil:
@@ -39,22 +44,17 @@ class Vigil:
     def __init__(self, clock: Clock = time.monotonic) -> None:
         self._clock = clock
         self._beats: dict[str, tuple[int, float]] = {}
+        self.silent: set[str] = set()
 
     def dead(self, ledger: Ledger) -> set[str]:
-        """The dead holders in a ledger just read."""
+        """The dead holders in a ledger just read. Silence counts only for those whose process is out of sight."""
         now, earlier = self._clock(), self._beats
-        self._beats = {}
-        dead = set()
-        for name, holder in ledger.holders.items():
-            alive = False if holder.left else holder.process.is_alive()
-            if alive is False:
-                dead.add(name)
-            elif alive is None:
-                beat, since = earlier.get(name, (None, now))
-                self._beats[name] = (holder.beat, since if beat == holder.beat else now)
-                if beat == holder.beat and now - since >= SILENCE:
-                    dead.add(name)
-        return dead
+        self._beats = {
+            name: earlier[name] if name in earlier and earlier[name][0] == holder.beat else (holder.beat, now)
+            for name, holder in ledger.holders.items()
+        }
+        self.silent = {name for name, (_, since) in self._beats.items() if now - since >= SILENCE}
+        return {name for name, holder in ledger.holders.items() if _is_dead(holder, name in self.silent)}
 
     def reset(self) -> None:
         """The store was out of reach, and may have been for the holders too."""
@@ -90,14 +90,16 @@ class Sweeper:
     def sweep(self, ledger: Ledger, patience: int = 1) -> Ledger:
         """Those far back in the line have more `patience`, and leave most of the asking to those in front."""
         self.dead = self.vigil.dead(ledger)
-        spent, orphans = sort_out(ledger, self.dead) if self.dead else ([], [])
+        spent, orphans = sort_out(ledger, self.dead)
+        # A suspended waiter would block the line. It joins again when it wakes.
+        spent += [ticket for ticket in ledger.line if ticket.holder in self.vigil.silent]
         gone = self._gone
         spent += [orphan.ticket for orphan in orphans if orphan.ticket in gone]
         if unsettled := [orphan for orphan in orphans if orphan.ticket not in gone]:
             self._ask_soon(unsettled, patience)
         else:
             self._interval = _ASK_INTERVAL
-        return ledger.without(spent, dead=self.dead) if self.dead else ledger
+        return ledger.without(spent, dead=self.dead) if spent or self.dead else ledger
 
     def settle(self, timeout: float) -> None:
         """Wait for the answer to the last question."""
