@@ -8,7 +8,8 @@ from junitparser.xunit2 import JUnitXml as WithReruns
 
 from outrider.model import records
 from outrider.model.records import Judgement
-from outrider.reports import junit, results, suites, write_all
+from outrider.reports import junit, suites, write_all
+from outrider.reports.analysis import Analysis
 from tests.reports.stories import ASSERTION, ECC, Story, job, mixed
 
 OWN = """<?xml version="1.0"?><testsuites><testsuite name="pytest">
@@ -113,6 +114,6 @@ def test_any_text_gives_well_formed_xml(tmp_path_factory, words):
     judgement = Judgement("user", words, words, words, metrics={words: 1.0})
     story.run(words, None, judgement)
     story.run(words, "failed", judgement)
-    root = ElementTree.fromstring(b"".join(junit.render(results.build(story.state), [], story.folder)))
+    root = ElementTree.fromstring(b"".join(junit.render(Analysis(story.state), [], story.folder)))
     assert len(root.findall("testsuite/testcase/failure")) == 1
     assert not words.isprintable() or root.find("testsuite/testcase").get("name") == words

@@ -1,7 +1,7 @@
 import json
-import math
 from datetime import datetime
 
+import msgspec
 import pytest
 
 from outrider.model import facts, records
@@ -120,10 +120,14 @@ def test_outside_a_survey_a_suspect_was_blamed_alone_and_passed_nothing(tmp_path
     assert [node["name"] for node in document(story.state)["nodes"] if node["suspect"]] == suspects
 
 
-def test_what_json_cannot_hold_does_not_spoil_the_file(tmp_path):
-    story = Story(tmp_path, "caf\udce9")
-    story.run("caf\udce9", judgement=Judgement(metrics={"a": math.nan, "b": 1.0}))
-    assert (only_job(story)["name"], only_job(story)["metrics"]) == ("caf\\udce9", {"b": 1.0})
+def test_a_name_that_is_not_unicode_does_not_spoil_the_file(tmp_path):
+    assert only_job(Story(tmp_path, "caf\udce9"))["name"] == "caf\\udce9"
+
+
+@pytest.mark.parametrize("count", [0, 1, results.INDENTED_JOBS + 1])
+def test_the_file_holds_what_python_callers_get(count):
+    state = Story(None, *(f"j{index}" for index in range(count))).state
+    assert msgspec.json.decode(results.encode(state), type=results.Results) == results.build(state)
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_draft(tmp_path):

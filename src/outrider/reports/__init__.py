@@ -12,10 +12,11 @@ PAGE_FILE = "report.html"
 def write_all(state: RunState, folder: Path) -> None:
     """Write the run's report files, each of them atomically. The run need not be over."""
     # Imported here so that a run's first job does not wait for them.
-    from outrider.reports import digest, files, junit, page, results, suites
+    from outrider.reports import files, junit, page, results, suites
+    from outrider.reports.digest import Digest
 
-    built = results.build(state)
-    files.replace(folder / RESULTS_FILE, [results.render(built)])
     own_suites = list(suites.read(state, folder))
-    files.replace(folder / JUNIT_FILE, junit.render(built, own_suites, folder))
-    files.replace(folder / PAGE_FILE, page.render(digest.Digest(state, built, own_suites), folder))
+    digest = Digest(state, own_suites)
+    files.replace(folder / RESULTS_FILE, results.render(digest))
+    files.replace(folder / JUNIT_FILE, junit.render(digest, own_suites, folder))
+    files.replace(folder / PAGE_FILE, page.render(digest, folder))

@@ -8,9 +8,10 @@ import msgspec
 from msgspec import Struct
 
 from outrider.model.errors import InputError
-from outrider.model.state import JobState, RunState
+from outrider.model.state import JobState
 from outrider.reports import RESULTS_FILE, metrics, text
-from outrider.reports.results import FORMAT, Results
+from outrider.reports.analysis import Analysis
+from outrider.reports.results import FORMAT
 
 TOLERANCE = 0.05  # a metric that moves by less has not changed
 
@@ -69,10 +70,11 @@ def load(path: Path) -> Baseline:
     return baseline
 
 
-def compare(state: RunState, results: Results, baseline: Baseline) -> Comparison:
+def compare(analysis: Analysis, baseline: Baseline) -> Comparison:
+    state = analysis.state
     earlier = {job.name: job for job in baseline.jobs}
     shared = [(state.jobs[name], job) for name, job in earlier.items() if name in state.jobs]
-    changes = [*_node_changes(results, baseline), *(change for pair in shared for change in _job_changes(*pair))]
+    changes = [*_node_changes(analysis, baseline), *(change for pair in shared for change in _job_changes(*pair))]
     return Comparison(
         began=baseline.began,
         changes=sorted(changes, key=lambda change: -change.size),
@@ -82,10 +84,10 @@ def compare(state: RunState, results: Results, baseline: Baseline) -> Comparison
     )
 
 
-def _node_changes(results: Results, baseline: Baseline) -> Iterator[Change]:
+def _node_changes(analysis: Analysis, baseline: Baseline) -> Iterator[Change]:
     was_suspect = {node.name: node.suspect for node in baseline.nodes}
-    untested = {node for finding in results.findings if finding.kind == "untested" for node in finding.nodes}
-    for node in results.nodes:
+    untested = {node for finding in analysis.findings if finding.kind == "untested" for node in finding.nodes}
+    for node in analysis.nodes:
         if node.suspect and was_suspect.get(node.name) is False:
             yield Change("worse", node.name, "node", "not suspect", "suspect")
         elif not node.suspect and was_suspect.get(node.name) and node.name not in untested:

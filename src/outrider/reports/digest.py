@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from outrider.model.state import AttemptState, JobState, Phase, RunState
 from outrider.reports import files, text, times
-from outrider.reports.results import Results, describe_faults
+from outrider.reports.analysis import Analysis, describe_faults
 from outrider.reports.suites import Found, Suite, Unreadable
 
 Tone = Literal["good", "bad", "infra", "plain"]
@@ -61,10 +61,9 @@ class Incident(Struct):
         return files.tail(folder / self.attempt.log, lines) if self.attempt else []
 
 
-class Digest:
-    def __init__(self, state: RunState, results: Results, found: Iterable[Found]) -> None:
-        self.state = state
-        self.results = results
+class Digest(Analysis):
+    def __init__(self, state: RunState, found: Iterable[Found]) -> None:
+        super().__init__(state)
         self.failures = _varied_first([job for job in state.jobs.values() if job.outcome in ("failed", "errored")])
         self.retries = [(job, attempt) for job in state.jobs.values() for attempt in _retried(job)]
         self.stuck = [attempt for attempt in state.attempts.values() if attempt.stuck]
@@ -107,7 +106,7 @@ class Digest:
 
     @cached_property
     def suspects(self) -> list[str]:
-        return [node.name for node in self.results.nodes if node.suspect]
+        return [finding.nodes[0] for finding in self.findings if finding.kind == "node"]
 
     @property
     def headline(self) -> str:
@@ -125,14 +124,14 @@ class Digest:
     @property
     def faulty_nodes(self) -> list[str]:
         """Those that were blamed, short of being suspects."""
-        nodes = sorted(self.results.nodes, key=lambda node: -node.faults)
+        nodes = sorted(self.nodes, key=lambda node: -node.faults)
         return [f"{n.name}: at fault in {describe_faults(n.causes)}" for n in nodes if n.faults and not n.suspect]
 
     @property
     def survey_coverage(self) -> str | None:
         """The good news, which no finding brings."""
         hosts = {host for hosts in self.state.plan.surveys.values() for host in hosts}
-        if not hosts or self.results.findings:
+        if not hosts or self.findings:
             return None
         return f"{text.plural(len(hosts), 'node')} tested, and none stands out"
 
@@ -150,7 +149,7 @@ class Digest:
         if not work and not waiting:
             return None
         again = f" and {text.duration(waiting)} waiting to run again" if waiting else ""
-        return f"{text.duration(work)} of work{again} (jobs were {self.results.times.productive or 0:.0%} productive)"
+        return f"{text.duration(work)} of work{again} (jobs were {self.total_times.productive or 0:.0%} productive)"
 
     @property
     def test_tally(self) -> str | None:

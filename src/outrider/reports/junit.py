@@ -9,29 +9,32 @@ from pathlib import Path
 
 from msgspec import structs
 
-from outrider.reports import files, text
-from outrider.reports.results import AttemptResult, JobResult, Results
+from outrider.model.records import Judgement
+from outrider.model.state import AttemptState, JobState
+from outrider.reports import files, results, text
+from outrider.reports.analysis import Analysis
 from outrider.reports.suites import Found, Suite, Unreadable
 
 LOG_LINES = 50
 MOST_LOGS = 500  # further failures only name their log
 
 
-def render(results: Results, found: Iterable[Found], folder: Path) -> Iterator[bytes]:
-    own = [_named_after(job, part) for job, part in found]
-    counts = results.counts
-    jobs = Suite(results.name, len(results.jobs), counts.get("failed", 0), counts.get("errored", 0))
-    jobs.skipped = jobs.tests - jobs.failures - jobs.errors - counts.get("passed", 0)
-    jobs.time = results.times.running
+def render(analysis: Analysis, found: Iterable[Found], folder: Path) -> Iterator[bytes]:
+    state, own = analysis.state, [_named_after(job, part) for job, part in found]
+    jobs = Suite(state.plan.name, len(state.jobs), state.counts["failed"], state.counts["errored"])
+    jobs.skipped = jobs.tests - jobs.failures - jobs.errors - state.counts["passed"]
+    jobs.time = analysis.total_times.running
 
     yield b'<?xml version="1.0" encoding="utf-8"?>\n'
-    yield f"<testsuites {_totals(results.name, [jobs, *own])}>\n".encode()
-    yield f'<testsuite {_totals(jobs.name, [jobs])} timestamp="{results.began[:19]}">\n'.encode()
+    yield f"<testsuites {_totals(jobs.name, [jobs, *own])}>\n".encode()
+    yield f'<testsuite {_totals(jobs.name, [jobs])} timestamp="{results.iso(state.began)[:19]}">\n'.encode()
     logs_left = MOST_LOGS
-    classname = _attribute(results.name)
-    for job in results.jobs:
+    classname = _attribute(jobs.name)
+    for job, spent in zip(state.jobs.values(), analysis.times, strict=True):
         logs_left -= job.outcome in ("failed", "errored")
-        yield _case(job, classname, folder if logs_left >= 0 else None).encode()
+        inside = _inside(job, folder if logs_left >= 0 else None)
+        head = f'<testcase classname="{classname}" name="{_attribute(job.job.name)}" time="{spent.running:.3f}"'
+        yield (f"{head}>{inside}</testcase>\n" if inside else f"{head}/>\n").encode()
     yield b"</testsuite>\n"
     for suite in own:
         yield f"<testsuite {_totals(suite.name, [suite])}>\n".encode()
@@ -56,44 +59,46 @@ def _totals(name: str, parts: list[Suite]) -> str:
     )
 
 
-def _case(job: JobResult, classname: str, folder: Path | None) -> str:
-    inside = _properties(job) + _result(job, folder) + "".join(_rerun(job, attempt) for attempt in job.attempts[:-1])
-    head = f'<testcase classname="{classname}" name="{_attribute(job.name)}" time="{job.times.running:.3f}"'
-    return f"{head}>{inside}</testcase>\n" if inside else f"{head}/>\n"
+def _inside(job: JobState, folder: Path | None) -> str:
+    parts = []
+    if metrics := results.measurements(job).metrics:
+        listed = (f'<property name="{_attribute(name)}" value="{value!r}"/>' for name, value in metrics.items())
+        parts.append(f"<properties>{''.join(listed)}</properties>")
+    if job.outcome != "passed":
+        parts.append(_result(job, folder))
+    if len(job.attempts) > 1:
+        parts += [_rerun(job, attempt) for attempt in job.attempts[:-1]]
+    return "".join(parts)
 
 
-def _properties(job: JobResult) -> str:
-    listed = "".join(f'<property name="{_attribute(name)}" value="{value!r}"/>' for name, value in job.metrics.items())
-    return f"<properties>{listed}</properties>" if listed else ""
-
-
-def _result(job: JobResult, folder: Path | None) -> str:
-    if job.outcome == "passed":
-        return ""
+def _result(job: JobState, folder: Path | None) -> str:
     if job.outcome not in ("failed", "errored"):
         status = job.outcome or "not finished"
         return _element("skipped", status, f"{status}: {job.reason}" if job.reason else status)
     tag = "failure" if job.outcome == "failed" else "error"
-    if not job.attempts:
+    if not job.recent_attempts:
         return _element(tag, job.outcome, job.reason or job.outcome)
     last = job.attempts[-1]
     log = files.tail(folder / last.log, LOG_LINES) if folder else []
     body = "\n".join([_account(last), *([""] if log else []), *log])
-    return _element(tag, last.cause or job.outcome, job.reason or job.outcome, text.markup(body))
+    cause = last.judgement.cause if last.judgement else None
+    return _element(tag, cause or job.outcome, job.reason or job.outcome, text.markup(body))
 
 
-def _rerun(job: JobResult, attempt: AttemptResult) -> str:
+def _rerun(job: JobState, attempt: AttemptState) -> str:
+    judgement = attempt.judgement or Judgement()
     fate = "flaky" if job.outcome == "passed" else "rerun"
-    kind = "Failure" if attempt.verdict in ("user", "unclear") else "Error"
-    cause = attempt.cause or attempt.stopped or "rerun"
-    message = f"attempt {attempt.number} was rerun: {attempt.explanation or cause}"
+    kind = "Failure" if judgement.verdict in ("user", "unclear") else "Error"
+    cause = judgement.cause or attempt.stop or "rerun"
+    message = f"attempt {attempt.number} was rerun: {judgement.explanation or cause}"
     return _element(fate + kind, cause, message, f"<stackTrace>{text.markup(_account(attempt))}</stackTrace>")
 
 
-def _account(attempt: AttemptResult) -> str:
+def _account(attempt: AttemptState) -> str:
+    judgement = attempt.judgement or Judgement()
     facts = {
-        "verdict": attempt.verdict and f"{attempt.verdict} ({attempt.cause})",
-        "evidence": attempt.evidence,
+        "verdict": judgement.verdict and f"{judgement.verdict} ({judgement.cause})",
+        "evidence": judgement.evidence or None,
         "exit code": attempt.exit_code,
         "nodes": ",".join(attempt.nodes) or None,
         "log": attempt.log,

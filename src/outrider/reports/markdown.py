@@ -24,11 +24,11 @@ _BACKTICKS = re.compile("`+")
 
 
 def render(state: RunState, folder: Path, baseline: Baseline | None = None) -> str:
-    digest = Digest(state, results.build(state), suites.read(state, folder))
+    digest = Digest(state, suites.read(state, folder))
     blocks = [f"## {_MARKS[digest.tone]} {_escape(state.plan.name)}: {_escape(digest.headline)}", _overview(digest)]
-    blocks += _bullets("Nodes", [*map(str, digest.results.findings), *digest.faulty_nodes])
+    blocks += _bullets("Nodes", [*map(str, digest.findings), *digest.faulty_nodes])
     if baseline:
-        blocks += _comparison(baselines.compare(state, digest.results, baseline))
+        blocks += _comparison(baselines.compare(digest, baseline))
     blocks += _failures(digest, folder)
     blocks += _bullets("Test results that could not be read", digest.unreadable)
     blocks += _bullets("Stuck", [digests.describe_stuck(attempt) for attempt in digest.stuck])
@@ -100,16 +100,16 @@ def _retries(digest: Digest) -> Iterator[str]:
 
 
 def _jobs(digest: Digest) -> Iterator[str]:
-    jobs = digest.results.jobs
+    jobs = digest.state.jobs.values()
     rows = [
         (
-            job.name,
+            job.job.name,
             job.phase,
-            text.duration(job.times.queued) if job.attempts else "",
-            text.duration(job.times.running) if job.attempts else "",
-            ", ".join(f"{name} {text.number(value)}" for name, value in job.metrics.items()),
+            text.duration(spent.queued) if job.attempts else "",
+            text.duration(spent.running) if job.attempts else "",
+            ", ".join(f"{name} {text.number(value)}" for name, value in results.measurements(job).metrics.items()),
         )
-        for job in jobs[:MOST_ROWS]
+        for job, spent in zip(jobs, digest.times[:MOST_ROWS], strict=False)
     ]
     yield f"<details><summary>{text.plural(len(jobs), 'job')}</summary>"
     yield from _table(("Job", "Outcome", "Queued", "Running", "Metrics"), rows, len(jobs))

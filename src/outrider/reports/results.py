@@ -1,8 +1,8 @@
 """`results.json`. Its shape is public: fields may be added, and none may change or go."""
 
-import math
-from collections import Counter, defaultdict
-from datetime import UTC, datetime
+import functools
+import time
+from collections.abc import Iterator
 
 import msgspec
 from msgspec import Struct
@@ -10,9 +10,12 @@ from msgspec import Struct
 from outrider.model.plan import Outcome, Verdict
 from outrider.model.records import HaltReason, Judgement, StopReason
 from outrider.model.state import AttemptState, JobState, Phase, RunState
-from outrider.reports import suspects, text, times
+from outrider.reports import jsontext, times
+from outrider.reports.analysis import Analysis, NodeResult
 from outrider.reports.suspects import Finding
 from outrider.reports.times import Times
+
+__all__ = ["AttemptResult", "Finding", "JobResult", "NodeResult", "Results", "Times", "build", "encode", "render"]
 
 FORMAT = 1
 INDENTED_JOBS = 2000  # beyond this nobody reads the file by eye, and indenting would double it
@@ -53,15 +56,6 @@ class JobResult(Struct, gc=False):
     curve: tuple[tuple[int, float], ...]
 
 
-class NodeResult(Struct, gc=False):
-    name: str
-    jobs: int = 0
-    faults: int = 0
-    suspect: bool = False
-    reason: str | None = None  # why it is a suspect
-    causes: dict[str, int] = {}  # of its faults
-
-
 class Results(Struct):
     format: int
     name: str
@@ -73,67 +67,71 @@ class Results(Struct):
     counts: dict[Phase, int]
     times: Times
     findings: list[Finding]
-    jobs: list[JobResult]
     nodes: list[NodeResult]
+    jobs: list[JobResult]
 
 
 def build(state: RunState) -> Results:
-    jobs = [_job(job, state.updated) for job in state.jobs.values()]
-    nodes, findings = _nodes(state, suspects.find(state))
+    analysis = Analysis(state)
+    return _results(analysis, list(_jobs(analysis)))
+
+
+def encode(state: RunState) -> bytes:
+    return b"".join(render(Analysis(state)))
+
+
+def render(analysis: Analysis) -> Iterator[bytes]:
+    fields = msgspec.structs.asdict(_results(analysis, []))
+    del fields["jobs"]
+    chunks = jsontext.with_jobs(fields, _jobs(analysis))
+    if len(analysis.state.jobs) <= INDENTED_JOBS:
+        yield msgspec.json.format(b"".join(chunks), indent=2)
+    else:
+        yield from chunks
+    yield b"\n"
+
+
+def _results(analysis: Analysis, jobs: list[JobResult]) -> Results:
+    state = analysis.state
     return Results(
         format=FORMAT,
         name=state.plan.name,
         run_id=state.run_id,
         exit_code=state.exit_code,
         halted=state.halting.reason if state.halting else None,
-        began=_iso(state.began),
-        ended=None if state.exit_code is None else _iso(state.updated),
+        began=iso(state.began),
+        ended=None if state.exit_code is None else iso(state.updated),
         counts=dict(+state.counts),
-        times=times.total(job.times for job in jobs),
-        findings=findings,
+        times=analysis.total_times,
+        findings=analysis.findings,
+        nodes=analysis.nodes,
         jobs=jobs,
-        nodes=nodes,
     )
 
 
-def encode(state: RunState) -> bytes:
-    return render(build(state))
+def _jobs(analysis: Analysis) -> Iterator[JobResult]:
+    return map(_job, analysis.state.jobs.values(), analysis.times)
 
 
-def render(results: Results) -> bytes:
-    encoded = to_json(results)
-    return msgspec.json.format(encoded, indent=2) + b"\n" if len(results.jobs) <= INDENTED_JOBS else encoded
-
-
-def to_json(document: object) -> bytes:
-    try:
-        return msgspec.json.encode(document)
-    except UnicodeEncodeError:  # a lone surrogate, as from a file name that is not UTF-8
-        return msgspec.json.encode(_encodable(msgspec.to_builtins(document)))
-
-
-def _encodable(value: object) -> object:
-    if isinstance(value, str):
-        return value.encode(errors="backslashreplace").decode()
-    if isinstance(value, dict):
-        return {_encodable(key): _encodable(item) for key, item in value.items()}
-    return [_encodable(item) for item in value] if isinstance(value, list | tuple) else value
-
-
-def _job(job: JobState, now: float) -> JobResult:
-    judgement = (job.attempts[-1].judgement if job.recent_attempts else None) or _PASS
+def _job(job: JobState, spent: Times) -> JobResult:
+    judgement = measurements(job)
     return JobResult(
         name=job.job.name,
         outcome=job.outcome,
         reason=job.reason,
-        metrics={name: value for name, value in judgement.metrics.items() if math.isfinite(value)},
+        metrics=judgement.metrics,
         attempts=[_attempt(attempt, attempt.id, job) for attempt in job.attempts if attempt.id is not None],
         group=job.job.group,
         phase=job.phase,
         waiting_for=job.waiting_for,
-        times=times.of_job(job, now),
-        curve=tuple(point for point in judgement.curve if math.isfinite(point[1])),
+        times=spent,
+        curve=judgement.curve,
     )
+
+
+def measurements(job: JobState) -> Judgement:
+    """The judgement that holds its metrics. A job that is to be rerun has none."""
+    return (job.attempts[-1].judgement if len(job.attempts) > job.earlier_attempts else None) or _PASS
 
 
 def _attempt(attempt: AttemptState, scheduler_id: str, job: JobState) -> AttemptResult:
@@ -146,55 +144,25 @@ def _attempt(attempt: AttemptState, scheduler_id: str, job: JobState) -> Attempt
         cause=judgement.cause,
         evidence=judgement.evidence or None,
         log=attempt.log,
-        submitted=_iso(attempt.submitted),
-        started=None if attempt.started is None else _iso(attempt.started),
-        ended=None if attempt.ended is None else _iso(attempt.ended),
+        submitted=iso(attempt.submitted),
+        started=None if attempt.started is None else iso(attempt.started),
+        ended=None if attempt.ended is None else iso(attempt.ended),
         number=attempt.number,
         explanation=judgement.explanation or None,
         line=judgement.line,
         blamed=judgement.blamed,
         stopped=attempt.stop,
         stuck=attempt.stuck,
-        lost=round(times.lost_by(attempt, job), 3),
+        lost=times.rounded(times.lost_by(attempt, job)),
     )
 
 
-def _iso(moment: float) -> str:
-    return datetime.fromtimestamp(moment, UTC).isoformat(timespec="microseconds")
+def iso(moment: float) -> str:
+    """Always of one width, so that times sort as text too."""
+    second, microsecond = divmod(round(moment * 1e6), 1_000_000)
+    return f"{_iso_second(second)}.{microsecond:06}+00:00"
 
 
-def _nodes(state: RunState, findings: list[Finding]) -> tuple[list[NodeResult], list[Finding]]:
-    """Every node that the run used or meant to. Outside a survey, a suspect was blamed alone and passed nothing."""
-    jobs: Counter[str] = Counter({host: 0 for hosts in state.plan.surveys.values() for host in hosts})
-    causes: dict[str, Counter[str]] = defaultdict(Counter)
-    blamed_alone: set[str] = set()
-    cleared: set[str] = set()
-    for job in state.jobs.values():
-        for node in {node for attempt in job.attempts for node in attempt.nodes}:
-            jobs[node] += 1
-        if job.outcome == "passed" and job.attempts:
-            cleared.update(job.attempts[-1].nodes)
-        for attempt in job.attempts:
-            if attempt.judgement and attempt.judgement.cause not in state.pardoned:
-                for node in attempt.judgement.blamed:
-                    causes[node][attempt.judgement.cause or "unknown"] += 1
-                if len(attempt.judgement.blamed) == 1 and job.job.each is None:
-                    blamed_alone.update(attempt.judgement.blamed)
-
-    reasons = {finding.nodes[0]: finding.detail for finding in findings if finding.kind == "node"}
-    at_fault = [
-        Finding("node", (node,), f"at fault in {describe_faults(causes[node])}, and no job passed on it")
-        for node in state.blamed
-        if node in blamed_alone and node not in cleared and node not in reasons
-    ]
-    reasons |= {finding.nodes[0]: finding.detail for finding in at_fault}
-    nodes = [
-        NodeResult(name, jobs[name], causes[name].total(), name in reasons, reasons.get(name), dict(causes[name]))
-        for name in sorted({*jobs, *causes, *reasons}, key=text.natural)
-    ]
-    return nodes, at_fault + findings
-
-
-def describe_faults(causes: dict[str, int]) -> str:
-    """`3 attempts (gpu-ecc and preflight)`."""
-    return f"{text.plural(sum(causes.values()), 'attempt')} ({text.listing(list(causes), 3)})"
+@functools.lru_cache(maxsize=4096)
+def _iso_second(second: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))

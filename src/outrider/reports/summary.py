@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TextIO
 
 from outrider.model.state import JobState, RunState
-from outrider.reports import PAGE_FILE, digest, overview, results, suites, text
+from outrider.reports import PAGE_FILE, digest, overview, suites, text
 from outrider.reports.activity import Activity
 from outrider.reports.digest import Digest
 from outrider.reports.terminal import Terminal
@@ -19,7 +19,7 @@ MOST_LINES = 20  # in any other list
 
 def print_summary(state: RunState, folder: Path, stream: TextIO, *, logs: bool = True) -> None:
     """`logs=False` leaves out the end of each log, for where the user has just seen it."""
-    terminal, found = Terminal(stream), Digest(state, results.build(state), suites.read(state, folder))
+    terminal, found = Terminal(stream), Digest(state, suites.read(state, folder))
     for job in found.failures[:FAILURES_IN_FULL]:
         _failure(terminal, found, job, folder, LOG_LINES if logs else 0)
     _failures_in_brief(terminal, "More failures", found.failures[FAILURES_IN_FULL:])
@@ -40,7 +40,7 @@ def print_status(state: RunState, folder: Path, stream: TextIO) -> None:
         print_summary(state, folder, stream, logs=False)
         Terminal(stream).line(f"  ended {_moment(state.updated)} with exit status {state.exit_code}")
         return
-    terminal, found = Terminal(stream), Digest(state, results.build(state), suites.read(state, folder))
+    terminal, found = Terminal(stream), Digest(state, suites.read(state, folder))
     activity, now = Activity(state), time.time()
     progress = f"{overview.ended(state):,} of {text.plural(len(state.jobs), 'job')} ended"
     terminal.line((state.plan.name, "bold"), f": {progress}, {overview.clock(now - state.began)} since it began")
@@ -107,7 +107,7 @@ def _remarks(terminal: Terminal, found: Digest) -> None:
     _section(terminal, "Not run to the end", found.not_run)
     _section(terminal, "Test results that could not be read", found.unreadable, "bad")
     _section(terminal, "Stuck", [digest.describe_stuck(attempt) for attempt in found.stuck], "infra")
-    findings = [text.clip(str(finding), 1000) for finding in found.results.findings]
+    findings = [text.clip(str(finding), 1000) for finding in found.findings]
     _section(terminal, "Nodes", findings + found.faulty_nodes, "infra")
     if found.survey_coverage:
         _section(terminal, "Survey", [found.survey_coverage], "good")

@@ -1,14 +1,14 @@
 """From the trials of `each` surveys to the nodes that explain the bad ones."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from outrider.model.plan import Job
-from outrider.model.state import JobState, RunState
+from outrider.model.state import RunState
 from outrider.reports import metrics, text
 from outrider.reports.trials import Trial, median, trials_of
 
@@ -34,27 +34,28 @@ class Finding(Struct, gc=False):
         return text.hosts(self.nodes)
 
 
-def surveys(state: RunState) -> dict[str, list[JobState]]:
-    """The jobs that `each` made, in sets that can be compared: one for each job table and matrix row."""
+def surveys(state: RunState) -> dict[str, list[Trial]]:
+    """The trials that `each` made, in sets that can be compared: one for each job table and matrix row."""
     found = defaultdict(list)
     for job in state.jobs.values():
         if job.job.each is not None:
             found[survey_name(job.job)].append(job)
-    return found
+    return {name: trials_of(jobs, state.pardoned) for name, jobs in found.items()}
 
 
 def survey_name(job: Job) -> str:
-    row = ",".join(f"{key}={value}" for key, value in job.row.items())
-    return f"{job.group}[{row}]" if row else job.group
+    if not job.row:
+        return job.group
+    return f"{job.group}[{','.join(f'{key}={value}' for key, value in job.row.items())}]"
 
 
-def find(state: RunState) -> list[Finding]:
+def find(state: RunState, trials_by_survey: Mapping[str, Sequence[Trial]]) -> list[Finding]:
     findings: list[Finding] = []
     tested: dict[str, set[str]] = defaultdict(set)
-    for name, jobs in surveys(state).items():
-        trials = trials_of(jobs, state.pardoned)
+    for name, trials in trials_by_survey.items():
         findings += _Inquiry(name, trials).findings()
-        tested[jobs[0].job.group].update(host for trial in trials for host in trial.hosts)
+        for trial in trials:
+            tested[trial.job.job.group].update(trial.hosts)
     for group, hosts in state.plan.surveys.items():
         if untested := tuple(host for host in hosts if host not in tested[group]):
             words = "not tested yet" if state.exit_code is None else "not tested"
@@ -91,6 +92,8 @@ class _Inquiry:
         self._good_trials = len(trials) - len(self._unexplained)
 
     def findings(self) -> Iterator[Finding]:
+        if not self._unexplained:
+            return
         if not self._good_trials and len(self._trials) > 1:
             yield from self._among_all_bad()
             return
@@ -129,7 +132,7 @@ class _Inquiry:
 
     def _among_all_bad(self) -> Iterator[Finding]:
         if any(trial.shortfall for trial in self._trials):  # a limit that all miss need not hide who misses it most
-            by_value = [replace(trial, cause=None) for trial in self._trials if trial.job.metrics]
+            by_value = [replace(trial, cause=None) for trial in self._trials if trial.metrics]
             if not all(trial.bad for trial in by_value):
                 yield from _Inquiry(self._survey, by_value).findings()
         blamed = {trial.blamed[0]: None for trial in self._trials if len(trial.blamed) == 1}

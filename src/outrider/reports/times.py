@@ -28,7 +28,7 @@ def of_job(job: JobState, now: float) -> Times:
         running += end - start
         lost += lost_by(attempt, job)
     last_moment = end if job.outcome else max(end, now)
-    return _rounded(queued, running, lost, last_moment - attempts[0].submitted)
+    return _times(queued, running, lost, last_moment - attempts[0].submitted)
 
 
 def total(parts: Iterable[Times]) -> Times:
@@ -38,7 +38,7 @@ def total(parts: Iterable[Times]) -> Times:
         running += part.running
         lost += part.lost
         wall += part.wall
-    return _rounded(queued, running, lost, wall)
+    return _times(queued, running, lost, wall)
 
 
 def span(attempt: AttemptState, now: float) -> tuple[float, float]:
@@ -53,7 +53,7 @@ def span(attempt: AttemptState, now: float) -> tuple[float, float]:
 
 def lost_by(attempt: AttemptState, job: JobState) -> float:
     """The running time after its last checkpoint, where something other than the job cut it short."""
-    if attempt.ended is None or not _was_cut_short(attempt, job):
+    if attempt.ended is None or not (attempt.judgement or attempt.stop) or not _was_cut_short(attempt, job):
         return 0.0
     start, end = span(attempt, attempt.ended)
     return max(0.0, end - max(start, attempt.saved or start))
@@ -68,6 +68,10 @@ def _was_cut_short(attempt: AttemptState, job: JobState) -> bool:
     return verdict in ("infra", "preempted") or attempt.stop == "orphaned"
 
 
-def _rounded(queued: float, running: float, lost: float, wall: float) -> Times:
-    productive = round(min(1.0, (running - lost) / wall), 4) if wall > 0 else None
-    return Times(round(queued, 3), round(running, 3), round(lost, 3), round(wall, 3), productive)
+def rounded(seconds: float) -> float:
+    return round(seconds * 1000) / 1000  # several times faster than round(seconds, 3)
+
+
+def _times(queued: float, running: float, lost: float, wall: float) -> Times:
+    productive = rounded(min(1.0, (running - lost) / wall)) if wall > 0 else None
+    return Times(rounded(queued), rounded(running), rounded(lost), rounded(wall), productive)

@@ -28,6 +28,7 @@ class Shortfall(Struct, gc=False):
 class Trial(Struct, gc=False, eq=False):
     job: JobState
     hosts: tuple[str, ...]
+    metrics: dict[str, float]
     cause: str | None  # why it did not pass
     blamed: tuple[str, ...]
     shortfall: Shortfall | None = None
@@ -40,8 +41,8 @@ class Trial(Struct, gc=False, eq=False):
 def trials_of(jobs: Sequence[JobState], pardoned: Collection[str]) -> list[Trial]:
     """The jobs that say something about their hosts. All of `jobs` run the same command."""
     trials = [trial for job in jobs if (trial := _trial(job, pardoned))]
-    for name in dict.fromkeys(name for trial in trials for name in trial.job.metrics):
-        _mark_shortfalls(name, [trial for trial in trials if math.isfinite(trial.job.metrics.get(name, math.nan))])
+    for name in dict.fromkeys(name for trial in trials for name in trial.metrics):
+        _mark_shortfalls(name, [trial for trial in trials if name in trial.metrics])
     return trials
 
 
@@ -55,18 +56,18 @@ def _trial(job: JobState, pardoned: Collection[str]) -> Trial | None:
         return None
     hosts = job.job.hosts or job.attempts[-1].nodes
     if job.outcome == "passed":
-        return Trial(job, hosts, None, ())
+        return Trial(job, hosts, job.metrics, None, ())
     judgement = job.attempts[-1].judgement
     if judgement is None or judgement.verdict in (None, "preempted"):
         return None  # it never got its machines, or was not left to finish
     blamed = () if judgement.cause in pardoned else judgement.blamed
-    return Trial(job, hosts, judgement.cause or job.outcome, blamed)
+    return Trial(job, hosts, job.metrics, judgement.cause or job.outcome, blamed)
 
 
 def _mark_shortfalls(name: str, trials: Sequence[Trial]) -> None:
-    if len(trials) < 2:
+    values = [trial.metrics[name] for trial in trials]
+    if min(values) == max(values):
         return
-    values = [trial.job.metrics[name] for trial in trials]
     direction = metrics.direction(trials[0].job.job, name) or _likely_direction(trials, values)
     laggards = _laggards(trials, values, direction)
     sound = [value for trial, value in zip(trials, values, strict=True) if laggards.isdisjoint(trial.hosts)] or values
@@ -76,9 +77,10 @@ def _mark_shortfalls(name: str, trials: Sequence[Trial]) -> None:
     noise = _DEVIATIONS_PER_MAD * median([abs(value - usual) for value in sound]) if len(sound) >= 4 else 0.0
     margin = max(TOLERANCE * abs(usual), min(NOISE_WIDTHS * noise, abs(usual) / 2))
     job = trials[0].job.job
+    limit_is_attainable = not metrics.out_of_range(job, name, usual)
     for trial, value in zip(trials, values, strict=True):
-        missed_limit = metrics.out_of_range(job, name, value) and not metrics.out_of_range(job, name, usual)
-        if (behind := (usual - value) * direction) > margin or (behind > 0 and missed_limit):
+        behind = (usual - value) * direction
+        if behind > margin or (behind > 0 and limit_is_attainable and metrics.out_of_range(job, name, value)):
             shortfall = Shortfall(name, value, usual, direction)
             if trial.shortfall is None or shortfall.size > trial.shortfall.size * 1.25:  # near ties keep one metric
                 trial.shortfall = shortfall
@@ -91,8 +93,10 @@ def _laggards(trials: Sequence[Trial], values: Sequence[float], direction: Direc
     """
     best: dict[str, float] = {}
     for trial, value in zip(trials, values, strict=True):
+        merit = value * direction
         for host in trial.hosts:
-            best[host] = max(best.get(host, -math.inf), value * direction)
+            if merit > best.get(host, -math.inf):
+                best[host] = merit
     usual = _better_median(list(best.values()), 1) if best else 0.0
     return {host for host, value in best.items() if usual - value > TOLERANCE * abs(usual)}
 

@@ -6,7 +6,7 @@ The answer is plain HTML, so it shows where scripts are blocked, as in Jenkins. 
 from collections.abc import Iterator
 from pathlib import Path
 
-from outrider.reports import results, text
+from outrider.reports import text
 from outrider.reports.digest import Digest
 from outrider.reports.page import answer, data
 
@@ -20,12 +20,12 @@ def render(digest: Digest, folder: Path) -> Iterator[bytes]:
         '<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n<link rel="icon" href="data:,">\n'
-        f"<title>{text.markup(digest.results.name)}: {text.markup(digest.headline)}</title>\n<style>\n"
+        f"<title>{text.markup(digest.state.plan.name)}: {text.markup(digest.headline)}</title>\n<style>\n"
     ).encode()
     yield (here / "page.css").read_bytes()
     yield f"</style>\n</head>\n<body>\n<main>\n{answer.render(digest, folder)}</main>\n".encode()
     yield b'<script id="data" type="application/json">'
-    yield results.to_json(data.build(digest, folder)).replace(b"<", b"\\u003c")  # so nothing can end the element
+    yield from (chunk.replace(b"<", b"\\u003c") for chunk in data.render(digest, folder))  # so that none can end it
     yield b'</script>\n<script>\n"use strict";\n'
     yield from ((here / name).read_bytes() for name in _SCRIPTS)
     yield b"</script>\n</body>\n</html>\n"

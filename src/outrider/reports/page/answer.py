@@ -5,7 +5,7 @@ from pathlib import Path
 
 from outrider.model.state import JobState
 from outrider.reports import digest as digests
-from outrider.reports import text
+from outrider.reports import results, text
 from outrider.reports.digest import PHASES, Digest, Incident
 from outrider.reports.suspects import Finding
 from outrider.reports.text import markup
@@ -19,7 +19,7 @@ _KINDS = {"node": "suspect", "one-of": "one of", "link": "link", "general": "all
 
 
 def render(digest: Digest, folder: Path) -> str:
-    findings = [_finding(finding) for finding in digest.results.findings[:MOST_LINES]]
+    findings = [_finding(finding) for finding in digest.findings[:MOST_LINES]]
     failures = [
         _failure(digest, job, folder, opened=index < OPEN_LOGS)
         for index, job in enumerate(digest.failures[:MOST_FAILURES])
@@ -28,7 +28,7 @@ def render(digest: Digest, folder: Path) -> str:
     return "".join(
         [
             _header(digest),
-            _section("findings", "Findings", findings, len(digest.results.findings)),
+            _section("findings", "Findings", findings, len(digest.findings)),
             _section("failures", "Failures", failures, len(digest.failures)),
             _notes("unreadable", "Test results that could not be read", digest.unreadable),
             _notes("stuck", "Stuck", [digests.describe_stuck(attempt) for attempt in digest.stuck]),
@@ -40,11 +40,11 @@ def render(digest: Digest, folder: Path) -> str:
 
 
 def _header(digest: Digest) -> str:
-    results = digest.results
-    counts = [(phase, results.counts[phase]) for phase in PHASES if phase in results.counts]
+    state = digest.state
+    counts = [(phase, state.counts[phase]) for phase in PHASES if state.counts[phase]]
     bar = "".join(f'<i class="{phase}" style="flex-grow:{count}"></i>' for phase, count in counts)
     figures = [f'<li class="{phase}"><b>{count:,}</b> {phase}</li>' for phase, count in counts]
-    figures.append(f"<li><b>{text.duration(digest.state.updated - digest.state.began)}</b> elapsed</li>")
+    figures.append(f"<li><b>{text.duration(state.updated - state.began)}</b> elapsed</li>")
     if digest.time_lost:
         lost = f"<b>{text.duration(sum(digest.lost_to_infrastructure))}</b> lost to the infrastructure"
         figures.append(f'<li title="{digest.time_lost}">{lost}</li>')
@@ -52,11 +52,11 @@ def _header(digest: Digest) -> str:
         figures.append(f"<li>test cases: {digest.test_tally}</li>")
     if digest.survey_coverage:
         figures.append(f"<li>{digest.survey_coverage}</li>")
-    clusters = text.listing(list(digest.state.plan.clusters))
-    status = "not over yet" if results.exit_code is None else f"exit status {results.exit_code}"
-    about = f"on {clusters} · {results.began[:16].replace('T', ' ')} UTC · {status}"
+    clusters = text.listing(list(state.plan.clusters))
+    status = "not over yet" if state.exit_code is None else f"exit status {state.exit_code}"
+    about = f"on {clusters} · {results.iso(state.began)[:16].replace('T', ' ')} UTC · {status}"
     return (
-        f'<header class="{digest.tone}">\n<p class="about"><b>{markup(results.name)}</b> {markup(about)}</p>\n'
+        f'<header class="{digest.tone}">\n<p class="about"><b>{markup(state.plan.name)}</b> {markup(about)}</p>\n'
         f"<h1>{markup(digest.headline)}</h1>\n"
         f'<div class="share">{bar}</div>\n<ul class="figures">{"".join(figures)}</ul>\n</header>\n'
     )

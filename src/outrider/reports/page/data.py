@@ -2,17 +2,19 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 from msgspec import Struct
 
 from outrider.model.plan import Metric
-from outrider.model.state import AttemptState, JobState
+from outrider.model.records import Judgement
+from outrider.model.state import AttemptState, JobState, RunState
 from outrider.reports import digest as digests
-from outrider.reports import files, metrics, suspects, text, times
+from outrider.reports import files, jsontext, metrics, results, suspects, text, times
 from outrider.reports.digest import Digest
-from outrider.reports.results import JobResult, NodeResult
-from outrider.reports.trials import Trial, median, trials_of
+from outrider.reports.times import Times, rounded
+from outrider.reports.trials import Trial, median
 
 LOG_LINES = 30
 MOST_LOGS = 200  # of attempts that went wrong; and of all, in a run with no more attempts than this
@@ -71,32 +73,25 @@ class _Gauge(_Row):
     jobs: list[int]
 
 
-class _Page(Struct):
-    elapsed: float
-    jobs: list[_Job]
-    nodes: list[NodeResult]
-    notes: dict[str, str]  # by node: a finding that falls short of naming it
-    maps: list[_PairMap]
-    charts: list[_Chart]
-    gauges: list[_Gauge]
-
-
-def build(digest: Digest, folder: Path) -> _Page:
-    state, results = digest.state, digest.results
-    surveys = {name: trials_of(jobs, state.pardoned) for name, jobs in suspects.surveys(state).items()}
-    bad = {trial.job.index for trials in surveys.values() for trial in trials if trial.bad}
+def render(digest: Digest, folder: Path) -> Iterator[bytes]:
+    state = digest.state
+    bad = {trial.job.index for trials in digest.surveys.values() for trial in trials if trial.bad}
     bad.update(job.index for job in digest.failures)
-    pairs = list(zip(state.jobs.values(), results.jobs, strict=True))
+    measured = [
+        (job, found) for job in state.jobs.values() if (found := results.measurements(job)).metrics or found.curve
+    ]
+    maps = (_pair_map(name, trials) for name, trials in digest.surveys.items())
+    fields: dict[str, object] = {
+        "elapsed": state.updated - state.began,
+        "nodes": digest.nodes,
+        "notes": dict(_notes(digest.findings)),  # by node: a finding that falls short of naming it
+        "maps": list(islice(filter(None, maps), MOST_CHARTS)),
+        "charts": _charts(measured, bad),
+        "gauges": _gauges(measured),
+    }
     tails = _tails(digest, folder)
-    return _Page(
-        elapsed=state.updated - state.began,
-        jobs=[_job(job, result, state.began, state.updated, tails) for job, result in pairs],
-        nodes=results.nodes,
-        notes=dict(_notes(results.findings)),
-        maps=[found for name, trials in surveys.items() if (found := _pair_map(name, trials))][:MOST_CHARTS],
-        charts=_charts(pairs, bad),
-        gauges=_gauges(pairs),
-    )
+    jobs = (_job(job, spent, state, tails) for job, spent in zip(state.jobs.values(), digest.times, strict=True))
+    return jsontext.with_jobs(fields, jobs)
 
 
 def _tails(digest: Digest, folder: Path) -> dict[str, str]:
@@ -107,23 +102,22 @@ def _tails(digest: Digest, folder: Path) -> dict[str, str]:
     return {attempt.name: "\n".join(files.tail(folder / attempt.log, LOG_LINES)) for attempt in attempts}
 
 
-def _job(job: JobState, result: JobResult, began: float, now: float, tails: dict[str, str]) -> _Job:
-    attempts = []
+def _job(job: JobState, spent: Times, state: RunState, tails: dict[str, str]) -> _Job:
+    attempts, began = [], state.began
     for attempt in job.attempts:
         if attempt.id is not None:
-            start, end = times.span(attempt, job.concluded or now)
-            span = (round(attempt.submitted - began, 3), round(start - began, 3), round(end - began, 3))
+            start, end = times.span(attempt, job.concluded or state.updated)
+            span = (rounded(attempt.submitted - began), rounded(start - began), rounded(end - began))
             attempts.append(_attempt(attempt, job, span, tails.get(attempt.name, "")))
-    spent = (result.times.queued, result.times.running, result.times.lost, result.times.productive)
     reason = job.reason or job.waiting_for
     return _Job(
-        text.visible(result.name),
-        job.phase,
-        job.folder,
-        attempts,
-        spent,
-        reason and text.visible(reason),
-        result.metrics,
+        name=text.visible(job.job.name),
+        phase=job.phase,
+        folder=job.folder,
+        attempts=attempts,
+        times=(spent.queued, spent.running, spent.lost, spent.productive),
+        reason=reason and text.visible(reason),
+        metrics=results.measurements(job).metrics,
     )
 
 
@@ -131,7 +125,7 @@ def _attempt(attempt: AttemptState, job: JobState, span: tuple[float, float, flo
     row = _Attempt(attempt.number, attempt.id or "", attempt.nodes, span, code=attempt.exit_code, tail=tail)
     if attempt.stop or (attempt.judgement and attempt.judgement.verdict):
         incident = digests.setback(job, attempt)
-        row.lost = round(times.lost_by(attempt, job), 3)
+        row.lost = rounded(times.lost_by(attempt, job))
         row.fault, row.what = incident.fault, text.visible(incident.what)
         row.evidence = incident.evidence and text.visible(incident.evidence)
     return row
@@ -155,16 +149,16 @@ def _pair_map(title: str, trials: Sequence[Trial]) -> _PairMap | None:
         metric = Counter(shortfall.metric for shortfall in shortfalls).most_common(1)[0][0]
         telling = next(shortfall for shortfall in shortfalls if shortfall.metric == metric)
         return _PairMap(text.visible(title), hosts, pairs, metric, telling.usual, telling.direction)
-    for name in dict.fromkeys(name for trial in trials for name in trial.job.metrics):
-        if usual := median([trial.job.metrics[name] for trial in trials if name in trial.job.metrics]):
+    for name in dict.fromkeys(name for trial in trials for name in trial.metrics):
+        if usual := median([trial.metrics[name] for trial in trials if name in trial.metrics]):
             direction = metrics.direction(trials[0].job.job, name) or 1
             return _PairMap(text.visible(title), hosts, pairs, name, usual, direction)
     return _PairMap(text.visible(title), hosts, pairs, None, None, 1)
 
 
-def _charts(pairs: Sequence[tuple[JobState, JobResult]], bad: set[int]) -> list[_Chart]:
+def _charts(measured: Sequence[tuple[JobState, Judgement]], bad: set[int]) -> list[_Chart]:
     curves = defaultdict(list)
-    for job, result in pairs:
+    for job, result in measured:
         if result.curve:
             title = suspects.survey_name(job.job) if job.job.each else job.job.group
             curves[title].append((job.index, job.index in bad, result.curve))
@@ -176,11 +170,11 @@ def _charts(pairs: Sequence[tuple[JobState, JobResult]], bad: set[int]) -> list[
     return charts
 
 
-def _gauges(pairs: Sequence[tuple[JobState, JobResult]]) -> list[_Gauge]:
+def _gauges(measured: Sequence[tuple[JobState, Judgement]]) -> list[_Gauge]:
     """One for each metric of each job table, and for each pair of limits that its matrix gives it."""
     jobs = defaultdict(list)
     no_limits = Metric()
-    for job, result in pairs:
+    for job, result in measured:
         for name in result.metrics:
             metric = job.job.metrics.get(name, no_limits)
             jobs[job.job.group, name, metric.min, metric.max].append(job.index)

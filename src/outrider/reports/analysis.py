@@ -1,0 +1,82 @@
+"""What follows from a run's state as a whole, worked out once for all the reports."""
+
+from collections import Counter, defaultdict
+from functools import cached_property
+
+from msgspec import Struct
+
+from outrider.model.state import RunState
+from outrider.reports import suspects, text, times
+from outrider.reports.suspects import Finding
+from outrider.reports.times import Times
+
+
+class NodeResult(Struct, gc=False):
+    name: str
+    jobs: int
+    faults: int
+    suspect: bool
+    reason: str | None  # why it is a suspect
+    causes: dict[str, int]  # of its faults
+
+
+class Analysis:
+    def __init__(self, state: RunState) -> None:
+        self.state = state
+        self.surveys = suspects.surveys(state)
+        self._causes: dict[str, Counter[str]] = defaultdict(Counter)
+        self._blamed_alone: set[str] = set()
+        self._gather_blame()
+        surveyed = suspects.find(state, self.surveys)
+        self.findings = [*self._suspects_outside_surveys(surveyed), *surveyed]
+
+    @cached_property
+    def times(self) -> list[Times]:
+        """By the job's index."""
+        return [times.of_job(job, self.state.updated) for job in self.state.jobs.values()]
+
+    @cached_property
+    def total_times(self) -> Times:
+        return times.total(self.times)
+
+    @cached_property
+    def nodes(self) -> list[NodeResult]:
+        """Every node that the run used or meant to."""
+        jobs = Counter(
+            node
+            for job in self.state.jobs.values()
+            for node in {node for attempt in job.attempts for node in attempt.nodes}
+        )
+        reasons = {finding.nodes[0]: finding.detail for finding in self.findings if finding.kind == "node"}
+        names = set(jobs).union(self._causes, reasons, *self.state.plan.surveys.values())
+        return [
+            NodeResult(name, jobs[name], causes.total(), name in reasons, reasons.get(name), dict(causes))
+            for name in sorted(names, key=text.natural)
+            for causes in [self._causes[name]]
+        ]
+
+    def _gather_blame(self) -> None:
+        for attempt in self.state.attempts.values():
+            judgement = attempt.judgement
+            if judgement and judgement.blamed and judgement.cause not in self.state.pardoned:
+                for node in judgement.blamed:
+                    self._causes[node][judgement.cause or "unknown"] += 1
+                if len(judgement.blamed) == 1 and self.state.jobs[attempt.job].job.each is None:
+                    self._blamed_alone.update(judgement.blamed)
+
+    def _suspects_outside_surveys(self, surveyed: list[Finding]) -> list[Finding]:
+        """Such a node was blamed alone, and passed nothing."""
+        left = self._blamed_alone.difference(finding.nodes[0] for finding in surveyed if finding.kind == "node")
+        for job in self.state.jobs.values() if left else ():
+            if job.outcome == "passed" and job.attempts:
+                left.difference_update(job.attempts[-1].nodes)
+        return [
+            Finding("node", (node,), f"at fault in {describe_faults(self._causes[node])}, and no job passed on it")
+            for node in self.state.blamed
+            if node in left
+        ]
+
+
+def describe_faults(causes: dict[str, int]) -> str:
+    """`3 attempts (gpu-ecc and preflight)`."""
+    return f"{text.plural(sum(causes.values()), 'attempt')} ({text.listing(list(causes), 3)})"
