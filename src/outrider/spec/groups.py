@@ -164,7 +164,7 @@ class Group:
             for _, name in matrix.REFERENCE.findall(command) if isinstance(command, str) else ():
                 if name in row:
                     advice = f'the shell will run $({name}) as a command; for the matrix value, write "${name}"'
-                    log.warning("%s", self.place.at(key).error(advice))
+                    log.warning("%s", self.place.at(key).say(advice))
 
 
 def _varying_fields(job: Job, row: Row) -> dict[str, Any]:

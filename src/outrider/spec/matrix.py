@@ -1,5 +1,6 @@
 """Matrices, and putting their values in place of `$(key)`."""
 
+import functools
 import itertools
 import math
 import re
@@ -89,13 +90,21 @@ def label(row: Row) -> str:
 
 def substitute(written: str, variables: Row) -> str:
     """One pass, so that a value stays text. `$(other)` is left for a shell, and `$$(key)` gives `$(key)`."""
+    result, references = _split(written)
+    for whole, key, following in references:
+        if key not in variables:
+            result += whole + following
+        else:
+            result += (whole[1:] if whole[1] == "$" else variables[key]) + following
+    return result
 
-    def replacement(match: re.Match[str]) -> str:
-        if match[2] not in variables:
-            return match[0]
-        return match[0][1:] if match[1] else variables[match[2]]
 
-    return REFERENCE.sub(replacement, written) if "$(" in written else written
+@functools.lru_cache(maxsize=1024)
+def _split(written: str) -> tuple[str, list[tuple[str, str, str]]]:
+    """The text before the first reference, then each reference with its key and the text that follows it."""
+    first, *rest = REFERENCE.split(written)
+    triples = zip(rest[::3], rest[1::3], rest[2::3], strict=True)
+    return first, [(f"{escape}$({key})", key, following) for escape, key, following in triples]
 
 
 def metric(table: Mapping[str, Any], variables: Row, place: Place) -> Metric:

@@ -29,16 +29,19 @@ class Place(NamedTuple):
         path = "".join(f"[{key + 1}]" if isinstance(key, int) else f".{_written_key(key)}" for key in self.keys)
         return ": ".join(part for part in (self.source, path.removeprefix(".")) if part)
 
-    def error(self, complaint: str) -> InputError:
+    def say(self, remark: str) -> str:
         where = str(self)
-        return InputError(_printable(f"{where}: {complaint}" if where else complaint))
+        return printable(f"{where}: {remark}" if where else remark)
+
+    def error(self, complaint: str) -> InputError:
+        return InputError(self.say(complaint))
 
 
 def _written_key(key: str) -> str:
     return _clipped(key) if _BARE_KEY.fullmatch(key) else json.dumps(_clipped(key), ensure_ascii=False)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
@@ -49,7 +52,7 @@ def _clipped(text: str) -> str:
 
 def quoted(text: str) -> str:
     """The user's own words, fit for a one-line message: short, and with no credentials."""
-    return f"`{_printable(_clipped(text))}`"
+    return f"`{printable(_clipped(text))}`"
 
 
 def described(value: object) -> str:

@@ -6,12 +6,11 @@ one node, however many jobs it has.
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 from typing import Literal
 
 from outrider.model.plan import Job, Pool
+from outrider.spec import graphs
 from outrider.spec.messages import Place, listed, quoted, unknown
 from outrider.spec.templates import DEPENDENCY_KEYS
 
@@ -35,7 +34,9 @@ class Waits:
             self._before["start", jobs[name].group]["start", name] = ""
             self._before["end", jobs[name].group]["end", name] = ""
         self._drop_races()
-        self._depth = self._depths()
+        self._depth = graphs.depths(self._before)
+        if cycle := graphs.cycle(self._before, self._depth):
+            raise self._place(cycle[0][1]).error(self._spell_out(cycle))
 
     def _jobs_of(self, name: str) -> list[Job]:
         return self._members.get(name) or [self._jobs[name]]
@@ -66,23 +67,11 @@ class Waits:
         stops = {
             waiter: [moment for moment, key in waits.items() if key == "stop_after"]
             for waiter, waits in self._before.items()
-            if waiter[0] == "end"
+            if "stop_after" in waits.values()
         }
-        for moment in _in_order({waiter: moments for waiter, moments in stops.items() if moments}):
-            stops.pop(moment, None)
-        for waiter, moments in stops.items():
-            for moment in moments:
+        for waiter in stops.keys() - graphs.depths(stops).keys():
+            for moment in stops[waiter]:
                 del self._before[waiter][moment]
-
-    def _depths(self) -> dict[_Moment, int]:
-        depth: dict[_Moment, int] = {}
-        try:
-            for moment in TopologicalSorter(self._before).static_order():
-                depth[moment] = 1 + max((depth[earlier] for earlier in self._before.get(moment, ())), default=0)
-        except CycleError as error:
-            cycle = error.args[1][::-1]
-            raise self._place(cycle[0][1]).error(self._spell_out(cycle)) from None
-        return depth
 
     def _spell_out(self, cycle: Sequence[_Moment]) -> str:
         steps = [(self._before[waiter][awaited], waiter[1], awaited[1]) for waiter, awaited in pairwise(cycle)]
@@ -136,16 +125,6 @@ class Waits:
             if not later.isdisjoint(self._before.get(moment, ())):
                 later.add(moment)
                 yield moment
-
-
-def _in_order(before: Mapping[_Moment, Iterable[_Moment]]) -> Iterator[_Moment]:
-    """The moments that wait for no cycle."""
-    sorter = TopologicalSorter(before)
-    with suppress(CycleError):
-        sorter.prepare()
-    while ready := sorter.get_ready():
-        yield from ready
-        sorter.done(*ready)
 
 
 def _units_at_once(held: Iterable[Job], passing: Iterable[Job]) -> Counter[str]:
