@@ -244,6 +244,17 @@ def test_a_slot_adopted_meanwhile_is_not_reclaimed():
     assert [(ticket.id, ticket.holder) for ticket in world.ledger.held] == [("attempt", heir.id)]
 
 
+def test_a_slot_adopted_in_a_full_pool_is_not_granted_again_out_of_turn():
+    world = World(1)
+    world.ask("holder")
+    heir = world.member()
+    heir.adopt(heir.ticket("deferred", "deferred", 1))
+    heir.step()
+    heir.release("deferred")
+    world.ask("deferred", member=heir)
+    assert list(world.holding) == ["holder"]
+
+
 def test_a_holder_wrongly_taken_for_dead_counts_again():
     world = World(1)
     sleeper, waiter = world.ask("sleeper", remote=True), world.ask("waiter")

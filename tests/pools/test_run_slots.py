@@ -29,9 +29,9 @@ JOB = Job(name="train", group="train", cluster="toy", pool="p", env={"TOKEN": "h
 def runner(toy, tmp_path):
     made = []
 
-    def make(run_id=RUN, size=1, cluster=TOY, store=None):
+    def make(run_id=RUN, size=1, cluster=TOY, store=None, jobs=(JOB,)):
         pools = {"p": Pool("p", size, store)}
-        plan = Plan(name="nightly", source=Source("."), jobs=(JOB,), clusters={"toy": cluster}, pools=pools)
+        plan = Plan(name="nightly", source=Source("."), jobs=jobs, clusters={"toy": cluster}, pools=pools)
         events = queue.Queue()
         slots = Slots(plan, RunContext(run_id, tmp_path, tmp_path, 420.0), os.environ, events.put)
         made.append(slots)
@@ -99,6 +99,43 @@ def test_a_resumed_run_adopts_live_attempts_and_drops_the_rest(runner):
     assert event() == SlotGranted("next")
     assert [ticket.id for ticket in ledger().held] == ["live", "next"]
     assert [holder.left for holder in ledger().holders.values()] == [False]
+
+
+def job_named(name, **keys):
+    return replace(JOB, name=name, group=name, **keys)
+
+
+def next_grant(event):
+    return next(found.attempt for found in iter(event, None) if isinstance(found, SlotGranted))
+
+
+def test_servers_leave_room_for_their_clients(runner):
+    servers = [job_named(f"server{n}", stop_after=(f"client{n}",)) for n in range(12)]
+    clients = [job_named(f"client{n}", after_start=(f"server{n}",)) for n in range(12)]
+    slots, event = runner(size=2, jobs=(*servers, *clients))
+    for server in servers:
+        slots.request(server.name, server)
+    for server, client in zip(servers, clients, strict=True):
+        assert next_grant(event) == server.name
+        slots.request(client.name, client)
+        assert next_grant(event) == client.name
+        slots.release(client.name)
+        slots.release(server.name)
+
+
+def test_what_a_server_waits_for_passes_a_large_request_that_waits_for_the_server(runner):
+    server, large = job_named("server", stop_after=("client",)), job_named("large", pool_units=2)
+    warm_up, client = job_named("warm-up", after_start=("server",)), job_named("client", needs=("warm-up",))
+    slots, event = runner(size=2, jobs=(server, large, warm_up, client))
+    slots.request("server", server)
+    slots.request("large", large)
+    assert next_grant(event) == "server"
+    for job in (warm_up, client):
+        slots.request(job.name, job)
+        assert next_grant(event) == job.name
+        slots.release(job.name)
+    slots.release("server")
+    assert next_grant(event) == "large"
 
 
 def test_the_store_gets_no_settings_and_no_environment(runner):

@@ -29,6 +29,14 @@ class JobRef(Frozen):
     run_id: str | None = None  # None for a job that `Slot.track` escorts
 
 
+class Crew(Frozen):
+    """Jobs that keep their slots until their clients have run."""
+
+    id: str
+    units: int  # of all its jobs
+    headroom: int  # what its largest client needs in this pool
+
+
 class Ticket(Frozen):
     """One request for units, waiting or held."""
 
@@ -40,6 +48,8 @@ class Ticket(Frozen):
     since: float = 0.0  # by its holder's clock, so only for show
     jobs: tuple[JobRef, ...] = ()
     keeper: ProcessId | None = None  # a process that ends only after the holder's command has
+    crew: Crew | None = None
+    urgent: bool = False  # a crew waits for it
 
 
 class Holder(Frozen):
@@ -63,7 +73,10 @@ class Ledger(Frozen):
 
     @property
     def line(self) -> list[Ticket]:
-        return [ticket for ticket in self.tickets if not ticket.held]
+        """In order of arrival, but with those first whom a crew waits for."""
+        crews = {ticket.crew for ticket in self.held if ticket.crew}
+        waiting = [ticket for ticket in self.tickets if not ticket.held]
+        return sorted(waiting, key=lambda ticket: not (ticket.urgent or ticket.crew in crews))
 
     @property
     def used(self) -> int:
@@ -72,12 +85,21 @@ class Ledger(Frozen):
     def due(self) -> set[str]:
         """The waiting tickets that fit, with room kept for all before them, so that a large one is never starved."""
         free, due = self.size - self.used, set()
+        crews, crews_full = {ticket.crew for ticket in self.held if ticket.crew}, False
         for ticket in self.line:
+            if ticket.crew and ticket.crew not in crews:
+                if crews_full := crews_full or not self._has_room({*crews, ticket.crew}):
+                    continue
+                crews.add(ticket.crew)
             free -= ticket.units
             if free < 0:
                 break
             due.add(ticket.id)
         return due
+
+    def _has_room(self, crews: set[Crew]) -> bool:
+        needed = sum(crew.units for crew in crews) + max(crew.headroom for crew in crews)
+        return len(crews) == 1 or needed <= self.size
 
     def without(self, tickets: Iterable[Ticket], *, dead: Iterable[str] = ()) -> "Ledger":
         """Less those tickets, unless they have changed hands, and less the dead holders that then have none."""

@@ -10,6 +10,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Iterator
+from itertools import chain
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -62,6 +63,7 @@ class Member:
         self._me = Holder(ProcessId.of(os.getpid()), _user_name(), lease=lease)
         self._lock = threading.RLock()
         self._wanted: OrderedDict[str, Ticket] = OrderedDict()
+        self._urgent: OrderedDict[str, Ticket] = OrderedDict()  # some of the wanted
         self._held: dict[str, Ticket] = {}
         self._adopting: set[str] = set()
         self._inherited_run: str | None = None
@@ -80,7 +82,9 @@ class Member:
             elif ticket.id in self._held:
                 self._listener.granted(ticket.id)
             else:
-                self._wanted.setdefault(ticket.id, ticket)
+                self._wanted[ticket.id] = ticket
+                if ticket.urgent:
+                    self._urgent[ticket.id] = ticket
 
     def adopt(self, ticket: Ticket) -> None:
         """Hold it without waiting, in place of an earlier holder: its job is there already."""
@@ -100,15 +104,15 @@ class Member:
 
     def release(self, ticket: str) -> None:
         with self._lock:
-            self._wanted.pop(ticket, None)
+            self._stop_wanting(ticket)
             self._held.pop(ticket, None)
-            self._told.pop(ticket, None)
             self._adopting.discard(ticket)
 
     def leave(self) -> None:
         """Leave the line. What is still held stays, for others to reclaim once its jobs are gone."""
         with self._lock:
             self._wanted.clear()
+            self._urgent.clear()
             self._me = replace(self._me, left=True)
 
     def check(self) -> None:
@@ -128,11 +132,13 @@ class Member:
     def step(self) -> float | None:
         """Bring the ledger up to date. Returns how long to wait before the next step, if there need be one."""
         lost: list[Ticket] = []
+        already_held: set[str] = set()
         inherited_run = self._inherited_run
 
         def change(old: Ledger | None) -> Ledger:
             with self._lock:
                 ledger = self._sized(old and self._tidied(old))
+                already_held.update(self._held)
                 lost[:] = self._taken_from_us(ledger)
                 return self._with_ours(ledger, lost)
 
@@ -146,7 +152,7 @@ class Member:
         with self._lock:
             if inherited_run:
                 self._inherited_run = None
-            self._take_note(ledger, lost)
+            self._take_note(ledger, lost, already_held)
             if self._wanted:
                 return self.record.store.poll_interval * self._patience
             return max(0.0, self._next_beat - self._clock()) if self._held else None
@@ -176,7 +182,8 @@ class Member:
 
     def _with_ours(self, ledger: Ledger, lost: list[Ticket]) -> Ledger:
         tickets = {
-            ticket.id: ticket
+            # One that we want may be stored as held, after a lost reply or a release. It has to be due again.
+            ticket.id: self._wanted.get(ticket.id, ticket) if ticket.holder == self.id else ticket
             for ticket in ledger.tickets
             if ticket.holder != self.id or ticket.id in self._wanted or ticket.id in self._held
         }
@@ -201,7 +208,7 @@ class Member:
 
     def _window(self, free: int) -> Iterator[Ticket]:
         beyond = 0
-        for ticket in self._wanted.values():
+        for ticket in chain(self._urgent.values(), (each for each in self._wanted.values() if not each.urgent)):
             free -= ticket.units
             beyond += free < 0
             if beyond > WINDOW:
@@ -214,16 +221,15 @@ class Member:
             self._next_beat = self._clock() + BEAT_INTERVAL
         return self._me
 
-    def _take_note(self, ledger: Ledger, lost: list[Ticket]) -> None:
+    def _take_note(self, ledger: Ledger, lost: list[Ticket], already_held: set[str]) -> None:
         for ticket in lost:
             if self._held.pop(ticket.id, None):
                 log.warning("someone else released the slot of %s in pool %s", ticket.label, self.pool)
         for ticket in ledger.held:
             if ticket.holder == self.id:
                 self._adopting.discard(ticket.id)
-                if self._wanted.pop(ticket.id, None):
+                if ticket.id not in already_held and self._stop_wanting(ticket.id):
                     self._held[ticket.id] = ticket
-                    self._told.pop(ticket.id, None)
                     self._listener.granted(ticket.id)
         if ledger.size != self.size:
             self._refuse_all(self._conflict(ledger))
@@ -253,8 +259,14 @@ class Member:
             self._listener.busy(ticket, reason)
 
     def _refuse_all(self, reason: str) -> None:
-        while self._wanted:
-            self._listener.refused(self._wanted.popitem(last=False)[0], reason)
+        for ticket in list(self._wanted):
+            self._stop_wanting(ticket)
+            self._listener.refused(ticket, reason)
+
+    def _stop_wanting(self, ticket: str) -> bool:
+        self._urgent.pop(ticket, None)
+        self._told.pop(ticket, None)
+        return self._wanted.pop(ticket, None) is not None
 
     def _conflict(self, ledger: Ledger) -> str:
         return (

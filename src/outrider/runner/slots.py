@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Mapping
 
+from msgspec.structs import replace
+
 from outrider.model.backend import RunContext
 from outrider.model.plan import Job, Plan
 from outrider.model.steps import Event, SlotBusy, SlotGranted, SlotRefused
@@ -12,6 +14,7 @@ from outrider.pools.pump import Pump
 from outrider.pools.store import open_store
 from outrider.runner.reclaim import Reclaimer
 from outrider.runner.reclaim_clusters import digest_of, remember_cluster
+from outrider.runner.slots_crews import Crews
 
 
 class Slots:
@@ -22,6 +25,7 @@ class Slots:
         self._run = run
         self._digests = {name: digest_of(cluster) for name, cluster in plan.clusters.items()}
         self._jobs: dict[str, Job] = {}  # by attempt
+        self._crews = {name: Crews(plan.jobs, name, run.id) for name in plan.pools}
         self._pumps = {
             name: Pump(
                 Member(
@@ -70,6 +74,7 @@ class Slots:
     def release(self, attempt: str) -> None:
         if job := self._jobs.pop(attempt, None):
             pump = self._pumps[job.pool or ""]
+            self._crews[pump.member.pool].leave(attempt)
             pump.member.release(attempt)
             pump.wake()
 
@@ -81,7 +86,9 @@ class Slots:
     def _ticket(self, member: Member, attempt: str, job: Job, job_id: str | None) -> Ticket:
         self._jobs[attempt] = job
         reference = self._reference(attempt, job, job_id)
-        return member.ticket(attempt, f"{self._plan.name}/{job.name}", job.pool_units, (reference,))
+        ticket = member.ticket(attempt, f"{self._plan.name}/{job.name}", job.pool_units, (reference,))
+        crew, urgent = self._crews[member.pool].join(attempt, job)
+        return replace(ticket, crew=crew, urgent=urgent) if crew or urgent else ticket
 
     def _reference(self, attempt: str, job: Job, job_id: str | None) -> JobRef:
         backend = self._plan.clusters[job.cluster].backend
