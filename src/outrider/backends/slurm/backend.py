@@ -1,0 +1,122 @@
+"""The Slurm back end: its checks, and its dealings with jobs that belong to no session."""
+
+import logging
+import posixpath
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from outrider.backends.slurm import containers, options, placement, request, states
+from outrider.backends.slurm.client import Slurm
+from outrider.backends.slurm.direct import DirectSite
+from outrider.backends.slurm.replies import Row
+from outrider.backends.slurm.session import SlurmSession
+from outrider.model.backend import OPTIONAL_JOB_KEYS, Backend, Checkup, RunContext, Session, Sighting
+from outrider.model.errors import InfraError, InputError
+from outrider.model.names import run_id_of
+from outrider.model.plan import Cluster, Job
+
+log = logging.getLogger("outrider.slurm")
+
+_ID = re.compile(r"[0-9]+(_[0-9]+)?")
+_LIVELIEST_FIRST = ("running", "placed", "queued", "ending", "gone")
+
+
+class SlurmBackend(Backend):
+    features = frozenset(OPTIONAL_JOB_KEYS)
+
+    def __init__(self, cluster: Cluster, environ: Mapping[str, str]) -> None:
+        super().__init__(cluster, environ)
+        if cluster.storage and not posixpath.isabs(cluster.storage):
+            raise InputError(
+                f"`storage` on Slurm must be an absolute path that the nodes share, not {cluster.storage!r}"
+            )
+        options.check_table(cluster.options)
+        self._slurm = Slurm(DirectSite(environ))
+        routed = cluster.options.get("clusters") or environ.get("SBATCH_CLUSTERS")
+        self._routed_to = str(routed) if routed else None
+
+    @property
+    def default_parallel(self) -> int:
+        return 5000  # half of the jobs that a controller holds by default, for all its users together
+
+    def check(self, job: Job) -> None:
+        if job.native != self.cluster.options:
+            options.check_table(job.native)
+        containers.check_mounts(job.mounts)
+        if job.script is None:
+            return
+        options.check_script(job.script)
+        for key, value in (("image", job.image), ("bare", job.bare), ("slurm.srun", job.native.get("srun"))):
+            if value and (key != "slurm.srun" or value != self.cluster.options.get("srun")):
+                raise InputError(f"`{key}` does not apply to a `script`, which makes its own srun calls; use `command`")
+
+    def session(self, run: RunContext) -> Session:
+        return SlurmSession(self._slurm, self.cluster, run, self.environ)
+
+    async def doctor(self) -> list[Checkup]:
+        from outrider.backends.slurm.doctor import examine
+
+        return await examine(self._slurm, self.cluster, self.environ)
+
+    async def nodes(self, job: Job) -> list[str]:
+        return placement.usable(await self._slurm.nodes(options.setting(job, "clusters")), job, self.environ)
+
+    async def find(self, run_id: str | None = None) -> list[Sighting]:
+        sightings = (_sighting(row) for row in await self._slurm.queue(self._routed_to) if run_id_of(row.name))
+        return [seen for seen in sightings if seen.phase != "gone" and run_id in (None, seen.run_id)]
+
+    async def inspect(self, ids: Sequence[str]) -> dict[str, Sighting]:
+        found = _pick(ids, await self._slurm.queue(self._routed_to))
+        # Only by id: a name's old records would pass for a job that has yet to be submitted.
+        forgotten = {name: _bare_id(name) for name in ids if name not in found and _ID.fullmatch(_bare_id(name))}
+        try:
+            rows = await self._slurm.accounts(forgotten.values(), self._routed_to)
+        except InfraError as error:
+            log.info("going on without accounting: %s", error)
+        else:
+            found.update(_pick(forgotten, {row.id: row for row in rows}.values()))  # the last record of each
+        return {name: _sighting(min(rows, key=_prominence)) for name, rows in found.items()}
+
+    async def stop(self, ids: Sequence[str]) -> None:
+        found = _pick(ids, await self._slurm.queue(self._routed_to))
+        live = {row.id for rows in found.values() for row in rows if states.phase_of(row) != "gone"}
+        await self._slurm.cancel(sorted(live), self._routed_to)
+
+    async def close(self) -> None:
+        await self._slurm.site.close()
+
+
+def _pick(wanted: Iterable[str], rows: Iterable[Row]) -> dict[str, list[Row]]:
+    """The rows of each id or name. An array's id stands for all its tasks, and an attempt's name for its submits."""
+    known: dict[str, list[Row]] = {}
+    for row in rows:
+        attempt = row.name.partition(".")[0] if run_id_of(row.name) else row.name
+        for key in {row.id, row.job, *(name for name in (row.name, attempt) if not _ID.fullmatch(name))}:
+            known.setdefault(key, []).append(row)
+    return {name: known[_bare_id(name)] for name in wanted if _bare_id(name) in known}
+
+
+def _bare_id(name: str) -> str:
+    """Less the cluster that `sbatch --parsable` may add."""
+    number = name.strip().partition(";")[0]
+    return number if _ID.fullmatch(number) else name
+
+
+def _prominence(row: Row) -> tuple[int, int, bool]:
+    """Which row speaks for several: a live one, else the newest job, and of its tasks one that failed."""
+    return _LIVELIEST_FIRST.index(states.phase_of(row)), -int(row.job), row.state == "COMPLETED"
+
+
+def _sighting(row: Row) -> Sighting:
+    phase, run_id = states.phase_of(row), run_id_of(row.name)
+    host, folder = request.read_comment(row.comment) if run_id else (None, None)
+    return Sighting(
+        row.id,
+        phase,
+        row.name,
+        reason=row.reason if phase == "queued" else "",
+        ending=states.ending_of(row) if phase == "gone" else None,
+        run_id=run_id,
+        run_folder=folder,
+        run_host=host,
+    )

@@ -1,0 +1,122 @@
+"""Slurm's commands, each as one call. Those that fail raise `InfraError` with Slurm's own words."""
+
+import logging
+import re
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+
+from outrider.backends.slurm import replies
+from outrider.backends.slurm.replies import SEPARATOR, Node, Row
+from outrider.backends.slurm.site import Reply, Site
+from outrider.model import hostlist
+from outrider.model.errors import InfraError
+
+log = logging.getLogger("outrider.slurm")
+
+TIMEOUT = 60.0  # with its defaults, Slurm gives up on a frozen daemon after 10 to 45 s
+_MOST_IDS = 5000  # in one argument, which Linux limits to 128 kB
+
+_NO_ACCOUNTING = re.compile(
+    r"accounting storage is disabled|not running a supported accounting|command not found", re.I
+)
+_NO_SUCH_CLUSTER = re.compile(r"no cluster .* known|accounting storage is disabled|supported accounting", re.I)
+_ALREADY_OVER = re.compile(r"invalid job id|already (completing or completed|finished)", re.I)
+
+
+class Slurm:
+    """`cluster` is a name for `--clusters`, or None for the one that the commands reach by themselves."""
+
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self._keeps_accounts = True
+        self._unroutable: set[str] = set()
+
+    async def submit(
+        self, arguments: Sequence[str], script: str, variables: Mapping[str, str], cwd: str | None
+    ) -> Reply:
+        log.debug("%s\n%s", shlex.join(arguments), script)
+        reply = await self.site.run(arguments, timeout=TIMEOUT, stdin=script, variables=variables, cwd=cwd)
+        log.debug("sbatch: %r", reply)
+        return reply
+
+    async def queue(self, cluster: str | None) -> list[Row]:
+        """All of this user's jobs. Asking by id would fail once one is forgotten, and costs the controller more."""
+        columns = ",".join(f"{field}:{SEPARATOR}" for field in replies.QUEUE_FIELDS)
+        options = ["--me", "--all", "--states=all", "--array", "--noheader", f"--Format={columns}"]
+        reply = await self.call("squeue", options, cluster)
+        rows = list(replies.read_queue(reply.output))
+        # A site's wrapper may drop the status, or ask by id.
+        failed = reply.status != 0 or (not rows and "slurm_load_jobs error" in reply.errors)
+        if failed and "Invalid job id" not in reply.errors:
+            raise failure("squeue", reply)
+        return rows
+
+    async def accounts(self, ids: Iterable[str], cluster: str | None) -> list[Row]:
+        """Nothing, where the cluster keeps no accounts."""
+        jobs = list(dict.fromkeys(name.partition("_")[0] for name in ids))
+        options = ["--allocations", "--duplicates", "--noheader", "--parsable2", f"--delimiter={SEPARATOR}"]
+        options.append(f"--format={','.join(replies.ACCOUNT_FIELDS)}")
+        rows: list[Row] = []
+        while jobs and self._keeps_accounts:
+            reply = await self.call("sacct", [*options, f"--jobs={','.join(jobs[:_MOST_IDS])}"], cluster)
+            if reply.status != 0 and _NO_ACCOUNTING.search(reply.errors + reply.output):
+                self._keeps_accounts = False
+            elif reply.status != 0:
+                raise failure("sacct", reply)
+            rows += replies.read_accounts(reply.output)
+            del jobs[:_MOST_IDS]
+        return rows
+
+    @property
+    def keeps_accounts(self) -> bool:
+        """True until `accounts` finds otherwise."""
+        return self._keeps_accounts
+
+    async def nodes(self, cluster: str | None) -> list[Node]:
+        options = ["--all", "--Node", "--noheader", f"--format={SEPARATOR.join(replies.NODE_FIELDS)}"]
+        reply = await self.call("sinfo", options, cluster)
+        if reply.status != 0:
+            raise failure("sinfo", reply)
+        return list(replies.read_nodes(reply.output))
+
+    async def cancel(self, ids: Iterable[str], cluster: str | None) -> None:
+        if arguments := replies.id_arguments(ids):
+            reply = await self.call("scancel", arguments, cluster)
+            errors = [line for line in reply.errors.splitlines() if "error" in line]
+            if reply.status != 0 and not (errors and all(map(_ALREADY_OVER.search, errors))):
+                raise failure("scancel", reply)
+
+    async def exclude(self, ids: Iterable[str], nodes: Sequence[str], cluster: str | None) -> None:
+        """Jobs that have started meanwhile refuse, which is no failure."""
+        jobs = ",".join(replies.id_arguments(ids))
+        reply = await self.call(
+            "scontrol", ["update", f"JobId={jobs}", f"ExcNodeList={hostlist.compress(nodes)}"], cluster
+        )
+        if reply.status is None or re.search("Unable to contact|timed out", reply.errors):
+            raise failure("scontrol", reply)
+
+    async def call(
+        self, command: str, options: Sequence[str], cluster: str | None = None, timeout: float = TIMEOUT
+    ) -> Reply:
+        routed = cluster is not None and cluster not in self._unroutable
+        arguments = [command, *([f"--clusters={cluster}"] if routed else []), *options]
+        reply = await self.site.run(arguments, timeout=timeout, variables={"SLURM_TIME_FORMAT": "%s"})
+        log.debug(
+            "%.300s: status %s, %d bytes, %.300r", shlex.join(arguments), reply.status, len(reply.output), reply.errors
+        )
+        if cluster and routed and reply.status != 0 and _NO_SUCH_CLUSTER.search(reply.errors):
+            # Slurm cannot have sent a job there, so the name was only a label on the local cluster's id.
+            self._unroutable.add(cluster)
+            return await self.call(command, options, None, timeout)
+        return reply
+
+
+def failure(command: str, reply: Reply) -> InfraError:
+    return InfraError(explain(command, reply))
+
+
+def explain(command: str, reply: Reply) -> str:
+    said = replies.complaint(reply.errors or reply.output)
+    if reply.status is None:
+        return f"{command} did not answer in time" + (f" ({said})" if said else "")
+    return said or f"{command} exited with status {reply.status} and said nothing"

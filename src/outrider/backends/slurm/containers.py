@@ -1,0 +1,69 @@
+"""Running a step in an image, with Pyxis or Apptainer."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import PurePosixPath
+
+from outrider.backends.slurm import options
+from outrider.backends.slurm.options import Options
+from outrider.model.errors import InputError
+from outrider.model.plan import Job, Mount
+
+_FILE = re.compile(r"[/.~]|.*\.(sif|sqsh|sqfs|squashfs)$")
+
+
+def runtime_of(job: Job) -> str:
+    only_apptainer_reads = re.match(r"(oras|library|shub)://|.*\.sif$", job.image or "")
+    return options.setting(job, "container-runtime") or ("apptainer" if only_apptainer_reads else "pyxis")
+
+
+def check_mounts(mounts: Iterable[Mount]) -> None:
+    for mount in mounts:
+        if mount.claim:
+            raise InputError(f"`pvc:{mount.source}` is a Kubernetes claim; on Slurm, mount a path")
+        for path in (mount.source, mount.target):
+            if re.search(r"[,:\n]", path):
+                raise InputError(f"a container cannot mount {path!r}; use a path with no comma, colon or line break")
+
+
+def mounts_for(job: Job, needed: Iterable[str]) -> list[Mount]:
+    """The job's own mounts, after the `needed` folders, which keep their paths."""
+    taken = {mount.target for mount in job.mounts}
+    folders: list[str] = []
+    for folder in sorted(set(needed).difference(taken, ["/"])):
+        if not any(PurePosixPath(folder).is_relative_to(outer) for outer in folders):
+            folders.append(folder)
+    # Outer targets first, or they would hide the inner ones.
+    mounts = sorted([*(Mount(folder, folder) for folder in folders), *job.mounts], key=lambda mount: mount.target)
+    check_mounts(mounts)
+    return mounts
+
+
+def wrap(
+    job: Job, mounts: Sequence[Mount], home: str | None, cwd: str | None = None, variables: Sequence[str] = ()
+) -> tuple[Options, list[str]]:
+    """Options for `srun`, and words to put before the command. `variables` name values that must beat the image's."""
+    assert job.image is not None
+    image = job.image
+    if _FILE.match(image) and "://" not in image and home:
+        image = str(PurePosixPath(home, image))
+    binds = [f"{mount.source}:{mount.target}{':ro' if mount.read_only else ''}" for mount in mounts]
+    runtime = runtime_of(job)
+    if runtime == "pyxis":
+        return {
+            "container-image": _for_pyxis(image),
+            "container-mounts": ",".join(binds),
+            "container-workdir": cwd or False,
+            "container-env": ",".join(variables) or False,
+        }, []
+    words = [runtime, "exec", *(["--nv"] if job.gpus else []), *(f"--bind={bind}" for bind in binds)]
+    words += [f"--pwd={cwd}"] if cwd else []
+    return {}, [*words, image if _FILE.match(image) or "://" in image else f"docker://{image}"]
+
+
+def _for_pyxis(image: str) -> str:
+    """Enroot parts the registry from the image with a #."""
+    if _FILE.match(image) or "#" in image:
+        return image
+    first, slash, rest = image.removeprefix("docker://").partition("/")
+    return f"{first}#{rest}" if slash and re.search(r"[.:]|^localhost$", first) else first + slash + rest

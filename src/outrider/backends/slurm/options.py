@@ -1,0 +1,164 @@
+"""A job's native options: its `slurm` table, and the #SBATCH lines of its script."""
+
+import functools
+import re
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from outrider.model import hostlist
+from outrider.model.errors import InputError
+from outrider.model.plan import Job
+
+Options = dict[str, str | bool]  # by long name; True is a bare flag
+
+RUNTIMES = ("pyxis", "apptainer", "singularity")
+
+_OUR_KEYS = ("srun", "python", "container-runtime")
+_NAME = re.compile(r"[a-z][a-z0-9-]+")
+_SHORT = {
+    "a": "array", "C": "constraint", "D": "chdir", "M": "clusters", "N": "nodes",
+    "p": "partition", "W": "wait", "w": "nodelist", "x": "exclude",
+}
+
+_LOG = "the log is always output.log in the attempt's folder"
+_ONE_JOB = {
+    "array": "use `repeat` or `matrix`, which go in as an array",
+    "wait": "Outrider does the waiting",
+    "test-only": "use --dry-run",
+    "wrap": "use `command`",
+}
+_NOT_FOR_SBATCH = {
+    **_ONE_JOB,
+    **dict.fromkeys(("output", "error", "open-mode"), _LOG),
+    "job-name": "Outrider finds its jobs by the names that it gives them",
+    "requeue": "a job that Slurm restarts as well would run twice; use `retries` or `resumable`",
+    "quiet": "Outrider needs the id that sbatch prints",
+    "chdir": "use `cwd`",
+    "nodes": "use the job's own `nodes`",
+}
+_NOT_FOR_SRUN = {
+    **dict.fromkeys(("output", "error"), _LOG),
+    **dict.fromkeys(("nodes", "ntasks", "ntasks-per-node"), "use the job's own `nodes` and `tasks`"),
+    "container-image": "use `image`",
+    "container-mounts": "use `mounts`",
+}
+
+
+def check_table(table: Mapping[str, Any]) -> None:
+    srun = table.get("srun", {})
+    if not isinstance(srun, dict):
+        raise InputError('`slurm.srun` must be a table of srun\'s options, such as { mpi = "pmix" }')
+    _check_options({key: value for key, value in table.items() if key != "srun"}, "slurm", _NOT_FOR_SBATCH)
+    _check_options(srun, "slurm.srun", _NOT_FOR_SRUN)
+    options = _normal(table)
+    if options.get("container-runtime", RUNTIMES[0]) not in RUNTIMES:
+        raise InputError(f"`slurm.container_runtime` must be one of {', '.join(RUNTIMES)}")
+    _check_routing(options)
+
+
+def check_script(script: str) -> None:
+    options = _directive_options(script)
+    for name in options.keys() & _ONE_JOB.keys():
+        raise InputError(f"the script's `#SBATCH --{name}` cannot be honoured: {_ONE_JOB[name]}")
+    if any(line.split()[1:2] in (["hetjob"], ["packjob"]) for line in directives(script)):
+        raise InputError("the script is a heterogeneous job, which is not supported; make each part a job")
+    _check_routing(options)
+
+
+def _check_options(table: Mapping[str, Any], where: str, refused: Mapping[str, str]) -> None:
+    for key, value in table.items():
+        name = key.replace("_", "-")
+        if not _NAME.fullmatch(name):
+            raise InputError(
+                f"`{where}.{key}` is not an option's long name; write `partition`, not `-p` or `--partition`"
+            )
+        if name in refused and value is not False:
+            raise InputError(f"`{where}.{key}` cannot be set: {refused[name]}")
+        if not all(isinstance(item, str | int | float) for item in (value if isinstance(value, list) else [value])):
+            raise InputError(f"`{where}.{key}` must be text, a number, true, false or a list of those")
+        if "\0" in str(_text(value)):
+            raise InputError(f"`{where}.{key}` holds a NUL character; remove it")
+
+
+def _check_routing(options: Options) -> None:
+    clusters = str(options.get("clusters", ""))
+    if "," in clusters or clusters == "all":
+        raise InputError("Slurm's `clusters` option must name one cluster; give each its own [clusters] table")
+    hostlist.expand(_plain_exclusion(options))
+
+
+def sbatch_options(table: Mapping[str, Any]) -> Options:
+    return {name: value for name, value in _normal(table).items() if name not in _OUR_KEYS}
+
+
+def srun_options(job: Job) -> Options:
+    return _normal(job.native.get("srun", {}))
+
+
+def setting(job: Job, name: str) -> str | None:
+    """What the user chose for an option, in the `slurm` table or else in the script."""
+    value = _all_options(job).get(name)
+    return value if isinstance(value, str) else None
+
+
+def excluded(job: Job) -> list[str]:
+    """All the nodes that the user rules out."""
+    return list(dict.fromkeys([*job.exclude, *hostlist.expand(_plain_exclusion(_all_options(job)))]))
+
+
+def flags(options: Options) -> list[str]:
+    return [
+        f"--{name}" if value is True else f"--{name}={value}" for name, value in options.items() if value is not False
+    ]
+
+
+@functools.lru_cache(maxsize=64)
+def directives(script: str) -> tuple[str, ...]:
+    """The #SBATCH lines that Slurm would read: those before the first command."""
+    found = []
+    for line in script.split("\n"):
+        if line.startswith("#SBATCH"):
+            found.append(line.rstrip())
+        elif line.strip() and not line.lstrip().startswith("#"):
+            break
+    return tuple(found)
+
+
+@functools.lru_cache(maxsize=64)
+def _directive_options(script: str) -> Options:
+    """Only for looking things up; Slurm itself reads the lines."""
+    options: Options = {}
+    for line in directives(script):
+        try:
+            words = shlex.split(line.removeprefix("#SBATCH"), comments=True)
+        except ValueError as error:
+            raise InputError(f"cannot read the script's line {line!r}: {str(error).lower()}") from None
+        for word, following in zip(words, [*words[1:], "-"], strict=False):
+            if word.startswith("-"):
+                name, _, value = (
+                    word[2:].partition("=") if word[1:2] == "-" else (_SHORT.get(word[1:2], ""), "", word[2:])
+                )
+                options[name] = value or following.startswith("-") or following
+    return options
+
+
+def _all_options(job: Job) -> Options:
+    return {**(_directive_options(job.script) if job.script else {}), **_normal(job.native)}
+
+
+def _plain_exclusion(options: Options) -> str:
+    value = options.get("exclude")
+    if isinstance(value, str) and "/" in value:
+        raise InputError("Slurm's `exclude` option names a file; list the nodes in the job's own `exclude`")
+    return value if isinstance(value, str) else ""
+
+
+def _normal(table: Mapping[str, Any]) -> Options:
+    return {key.replace("_", "-"): _text(value) for key, value in table.items() if key != "srun"}
+
+
+def _text(value: Any) -> str | bool:
+    if isinstance(value, bool):
+        return value
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)

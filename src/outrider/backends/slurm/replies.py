@@ -1,0 +1,183 @@
+"""Reading what Slurm's commands print. A line that is not ours, such as a site wrapper's banner, is passed over."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+from outrider.model import hostlist
+from outrider.model.errors import InputError
+from outrider.model.plan import Frozen
+
+# Names, comments and reasons are free text, and often hold a plain bar.
+SEPARATOR = "|~|"
+QUEUE_FIELDS = (
+    *("ArrayJobID", "ArrayTaskID", "State", "Reason", "NodeList", "exit_code"),
+    *("PreemptTime", "EndTime", "RestartCnt", "Name", "Comment"),
+)
+ACCOUNT_FIELDS = ("JobID", "State", "ExitCode", "NodeList", "JobName")
+NODE_FIELDS = ("%N", "%P", "%T", "%c", "%m", "%G", "%f", "%E")
+
+_NUMBER = re.compile(r"[0-9]{1,18}")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_RECEIPT = re.compile(r"([0-9]+)(?:;([\w.-]+))?|.*Submitted batch job ([0-9]+)(?: on cluster ([\w.-]+))?.*")
+_ACCOUNT_ID = re.compile(r"([0-9]+)(?:_([0-9]{1,9})|_\[([0-9,-]+)(?:%[0-9]+)?\])?")
+_GPUS = re.compile(r"(?:^|,)gpu(?::[^:,(]+)*?:([0-9]{1,9})(?=$|[,(])")
+
+
+class Row(Frozen):
+    """One job, or one task of an array, as `squeue` or `sacct` shows it."""
+
+    job: str
+    task: int | None
+    name: str
+    state: str
+    reason: str = ""
+    node_list: str = ""
+    status: int = 0
+    signal: int = 0
+    preempted: bool = False
+    ends: float | None = None
+    restarts: int = 0
+    comment: str = ""
+
+    @property
+    def id(self) -> str:
+        return job_id(self.job, self.task)
+
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        try:
+            return tuple(hostlist.expand(self.node_list))
+        except InputError:
+            return ()
+
+
+class Node(Frozen):
+    """One node in one partition."""
+
+    name: str
+    partition: str
+    default: bool
+    state: str
+    cpus: int
+    memory: int  # bytes
+    gpus: int
+    features: frozenset[str]
+    reason: str
+
+
+def job_id(job: str, task: int | None) -> str:
+    return job if task is None else f"{job}_{task}"
+
+
+def id_arguments(ids: Iterable[str]) -> list[str]:
+    """The tasks of an array as one range, which costs the controller one request."""
+    tasks: dict[str, list[int]] = {}
+    for name in ids:
+        job, _, task = name.partition("_")
+        tasks.setdefault(job, []).extend([int(task)] if task else [])
+    return [hostlist.compress(f"{job}_{task}" for task in sorted(found)) or job for job, found in tasks.items()]
+
+
+def read_receipt(output: str) -> tuple[str, str | None] | None:
+    """The job id and cluster that `sbatch` printed. None unless there is exactly one."""
+    matches = (_RECEIPT.fullmatch(line.strip()) for line in _COLOUR.sub("", output).split("\n"))
+    found = {(match[1] or match[3], match[2] or match[4]) for match in matches if match}
+    return found.pop() if len(found) == 1 else None
+
+
+def read_queue(output: str) -> Iterator[Row]:
+    for fields in _records(output, len(QUEUE_FIELDS)):
+        job, task, state, reason, nodes, wait_status, preempted, ends, restarts, name, comment = fields
+        if _NUMBER.fullmatch(job) and (task == "N/A" or _NUMBER.fullmatch(task)):
+            status = _number(wait_status) or 0
+            yield Row(
+                job,
+                _number(task),
+                name,
+                state,
+                reason="" if reason == "None" else reason,
+                node_list=nodes,
+                status=status >> 8 & 0xFF,
+                signal=status & 0x7F,
+                preempted=preempted[:1].isdigit() and preempted != "0",
+                ends=_number(ends),
+                restarts=_number(restarts) or 0,
+                comment="" if comment == "(null)" else comment,
+            )
+
+
+def read_accounts(output: str) -> Iterator[Row]:
+    for ids, state, code, nodes, name in _records(output, len(ACCOUNT_FIELDS)):
+        if match := _ACCOUNT_ID.fullmatch(ids):
+            state, _, reason = state.partition(" ")  # "CANCELLED by 1000"
+            status, _, signal = code.partition(":")
+            # sacct drops the top bit of a status, so that 128 reads as a failure with status 0.
+            number = 128 if (state, code) == ("FAILED", "0:0") else _number(status) or 0
+            nodes = "" if nodes == "None assigned" else nodes
+            for task in _tasks(match[2] or match[3]):
+                yield Row(match[1], task, name, state, reason, nodes, number, _number(signal) or 0)
+
+
+def read_nodes(output: str) -> Iterator[Node]:
+    for name, partition, state, cpus, megabytes, gres, features, reason in _records(output, len(NODE_FIELDS)):
+        yield Node(
+            name,
+            partition.removesuffix("*"),
+            partition.endswith("*"),
+            state,
+            _number(cpus) or 0,
+            (_number(megabytes) or 0) << 20,
+            sum(map(int, _GPUS.findall(gres))),
+            frozenset(features.split(",")),
+            "" if reason == "none" else reason,
+        )
+
+
+Refusal = Literal["full", "array-too-long", "for-good"]
+
+# The first match decides. Whatever none of them matches leaves the submit in doubt.
+_REFUSALS: tuple[tuple[Refusal | None, str], ...] = (
+    (None, r"timed out|unable to contact|connection re|zero bytes|authentication|credential|munge|standby"),
+    ("full", r"(max|grp)submit|job queue (is )?full|temporarily unable to accept|temporarily unavailable"),
+    ("full", r"partition not available \(inactive or drain\)"),
+    ("array-too-long", r"invalid job array specification"),
+    # Without the line before it that names the limit, this one can be either; waiting loses nothing.
+    ("for-good", r"(qos|assoc)(max|min|grp)\w+"),
+    ("full", r"violates accounting/qos policy"),
+    ("for-good", r"\binvalid\b|unrecognized option|option .* (is ambiguous|requires an|doesn't allow an)"),
+    ("for-good", r"configuration is not available|can ?not be satisfied|more processors requested than permitted"),
+    ("for-good", r"permission denied|access denied|not permitted|no partition specified|dependency problem"),
+    ("for-good", r"mutually exclusive|too long|specification required|is not a valid|bad value"),
+)
+
+
+def read_refusal(errors: str) -> Refusal | None:
+    """Why `sbatch` did not submit, where its words prove that it did not."""
+    complaints = complaint(errors)
+    return next((kind for kind, pattern in _REFUSALS if re.search(pattern, complaints, re.IGNORECASE)), None)
+
+
+def complaint(errors: str) -> str:
+    """A command's own error lines, or else all that was said, on one line."""
+    lines = list(dict.fromkeys(filter(None, map(str.strip, _COLOUR.sub("", errors).split("\n")))))
+    own = [line for line in lines if re.match(r"\S*(sbatch|squeue|sacct|scancel|sinfo|srun|slurm_\w+)\b.*:", line)]
+    return "; ".join((own or lines)[-5:])[:1000]
+
+
+def _records(output: str, width: int) -> Iterator[list[str]]:
+    for line in output.split("\n"):
+        fields = line.split(SEPARATOR, width)
+        if len(fields) >= width:
+            yield [field.strip() for field in fields[:width]]
+
+
+def _number(text: str) -> int | None:
+    return int(text) if _NUMBER.fullmatch(text) else None
+
+
+def _tasks(spans: str | None) -> list[int | None]:
+    try:
+        return [None] if spans is None else [int(task) for task in hostlist.expand(f"[{spans}]")]
+    except InputError:
+        return []

@@ -1,0 +1,82 @@
+"""What is asked of `sbatch`. Attempts that ask for the same can go in as one array."""
+
+import math
+import os
+import re
+from collections.abc import Sequence
+from urllib.parse import quote, unquote
+
+from outrider.backends.slurm import options
+from outrider.backends.slurm.options import Options
+from outrider.model import hostlist
+from outrider.model.backend import Attempt, RunContext
+from outrider.model.plan import Job
+
+_SLACK_MINUTES = 1  # the agent ends the job at its exact limit, and needs time to stop it and leave the record
+_IMAGE_SLACK_MINUTES = 15  # its clock starts only once the image has arrived
+_LONGEST_COMMENT = 1000
+_COMMENT = re.compile(r"outrider:([^:]*):(.+)")
+
+
+def resources(attempt: Attempt, excluded: Sequence[str]) -> Options:
+    """For a script, only what the job's own keys set, since a flag would override its #SBATCH lines."""
+    job = attempt.job
+    native = options.sbatch_options(job.native)
+    asked: Options = {
+        "nodes": (job.script is None or job.nodes > 1) and str(job.nodes),
+        "ntasks-per-node": bool(job.tasks) and str(job.tasks),
+        "cpus-per-task": cpus_per_task(job) or False,
+        "exclusive": job.exclusive,
+        "nodelist": job.pinned and hostlist.compress(job.hosts),
+        "export": options.setting(job, "export") is None and "ALL",
+    }
+    if job.memory and not any(name.startswith("mem-per-") for name in native):
+        asked["mem"] = f"{math.ceil(job.memory / 2**20)}M"
+    if attempt.time_limit is not None and "time" not in native:
+        asked.update(_time_limits(job, attempt.time_limit))
+    asked.update(native)
+    gres = str(native.get("gres") or "")
+    if job.gpus and "gpu" not in gres and not any(name.startswith("gpus") for name in native):
+        asked["gres"] = f"gpu:{job.gpus},{gres}".rstrip(",")
+    asked["exclude"] = hostlist.compress(excluded) or False
+    return asked
+
+
+def _time_limits(job: Job, seconds: float) -> Options:
+    minutes = max(1, math.ceil(seconds / 60))
+    if job.bare:
+        return {"time": str(minutes)}
+    slack = _IMAGE_SLACK_MINUTES if job.image else _SLACK_MINUTES
+    # With a minimum, a job whose limit is the partition's maximum loses its slack and not its place.
+    return {"time": str(minutes + slack), "time-min": str(minutes)}
+
+
+def cpus_per_task(job: Job) -> str | None:
+    return options.setting(job, "cpus-per-task") or (str(math.ceil(job.cpus / (job.tasks or 1))) if job.cpus else None)
+
+
+def bookkeeping(job: Job, run: RunContext, name: str, folder: str, count: int) -> Options:
+    """Slurm reads % and \\ in a log's name as patterns, but not in the working directory that the name is under."""
+    log = "%a.log" if count > 1 else "0.log"
+    return {
+        "job-name": name,
+        "comment": options.setting(job, "comment") is None and _comment(run),
+        "array": count > 1 and f"0-{count - 1}",
+        "chdir": folder,
+        "output": log,
+        "error": job.script is not None and log,
+        "open-mode": "append",
+        "no-requeue": True,
+        "parsable": True,
+    }
+
+
+def _comment(run: RunContext) -> str | bool:
+    text = f"outrider:{quote(os.uname().nodename)}:{quote(os.fsencode(run.folder))}"
+    return len(text) <= _LONGEST_COMMENT and text
+
+
+def read_comment(comment: str) -> tuple[str | None, str | None]:
+    """The host and the folder of the run that submitted a job."""
+    match = _COMMENT.fullmatch(comment)
+    return (unquote(match[1]), unquote(match[2], errors="surrogateescape")) if match else (None, None)

@@ -1,0 +1,167 @@
+"""The batch script, and the launches that its agents read.
+
+A plain job's agent is the batch step itself, which starts fastest and leaves the command free to call `srun`.
+"""
+
+import json
+import posixpath
+from collections.abc import Sequence
+from shlex import join, quote
+from typing import Any
+
+from outrider.backends.common.bundle import NO_PYTHON_ADVICE, PACKAGE
+from outrider.backends.common.launches import bare_arguments, launch_for
+from outrider.backends.slurm import containers, options
+from outrider.backends.slurm.layout import Layout
+from outrider.backends.slurm.options import Options
+from outrider.backends.slurm.request import cpus_per_task
+from outrider.model.backend import LEASE_FILE, Attempt
+from outrider.model.plan import Job
+
+# Valid in any Python, so that an old one gives advice and not a syntax error.
+_START = (
+    "import sys; sys.version_info < (3, 8) and sys.exit(sys.argv[1]); "
+    f"sys.path.append(sys.argv[2]); from {PACKAGE}.slurm import main; main(*sys.argv[3:])"
+)
+_IF_THERE_IS_PYTHON = 'command -v "$1" >/dev/null && exec "$@"; echo "$6"; exit 127'
+NO_PYTHON_LINE = f"outrider: {NO_PYTHON_ADVICE}"
+
+
+def listens(job: Job) -> bool:
+    """Whether it wants notice of preemption, which Slurm gives to steps and not to the batch script."""
+    return bool(job.resumable or job.notice_signal or job.notice_before)
+
+
+def runs_as_step(job: Job) -> bool:
+    return job.script is None and bool(
+        job.nodes > 1 or job.tasks or job.image or listens(job) or job.native.get("srun")
+    )
+
+
+def agents_of(job: Job) -> int:
+    """How many exit records it leaves."""
+    return job.nodes * (job.tasks or 1) if runs_as_step(job) and not job.bare else 1
+
+
+def launch(layout: Layout, attempt: Attempt) -> dict[str, Any]:
+    """Less the files of one submission, which the node names for itself."""
+    job, run = attempt.job, layout.run
+    return launch_for(
+        attempt,
+        run,
+        layout.cluster,
+        job_folder=layout.job_folder(attempt),
+        home=layout.share.home,
+        lease_file=layout.share.path(run.folder / LEASE_FILE),
+        cwd=job.cwd or options.setting(job, "chdir"),
+    )
+
+
+def batch_script(layout: Layout, attempt: Attempt, submission: str) -> str:
+    job = attempt.job
+    folder = layout.share.path(layout.folder(submission))
+    lines = ["#!/bin/sh", *options.directives(job.script or ""), f"submission={quote(folder)}"]
+    lines += _bare(layout, attempt) if job.bare else _with_agent(layout, attempt)
+    return "\n".join(lines) + "\n"
+
+
+def _with_agent(layout: Layout, attempt: Attempt) -> list[str]:
+    job = attempt.job
+    python = options.setting(job, "python") or "python3"
+    words = [python, "-I", "-S", "-c", _START, NO_PYTHON_LINE, layout.share.path(layout.agent)]
+    agent = "set -- " + _wrapped([join(words[:5]), join(words[5:6]), f'{join(words[6:])} "$submission"'])
+    if not runs_as_step(job):
+        return [agent, *(_sentinel() if listens(job) else []), _IF_THERE_IS_PYTHON]
+    preparation, srun = _srun(layout, attempt)
+    lines = [agent, *preparation, "trap : TERM  # stay to pass on the step's last words"]
+    lines.append(_wrapped([*srun, f'/bin/sh -c {quote(_IF_THERE_IS_PYTHON)} sh "$@" "$SLURMD_NODENAME"']))
+    if agents_of(job) > 1:
+        # Agents that leave a record exit 0, so that srun ends the step only when one of them has died.
+        lines[-1] += " || exit"
+        lines.append('exit "$(cat "$submission/${SLURM_ARRAY_TASK_ID:-0}.board/status" 2>/dev/null || echo 0)"')
+    return lines
+
+
+def _sentinel() -> list[str]:
+    idle = "srun --overlap --nodes=1 --ntasks=1 --job-name=notice sleep 2147483647"
+    return [
+        "# Slurm warns only steps of preemption, so an idle one passes the warning on.",
+        f"({idle}; [ $? = 143 ] && kill -TERM $$) >/dev/null 2>&1 &",
+    ]
+
+
+def _bare(layout: Layout, attempt: Attempt) -> list[str]:
+    """With no agent, the script itself wins the claim and reports."""
+    job, fields = attempt.job, launch(layout, attempt)
+    variables = {
+        "OUTRIDER_JOB": job.name,
+        "OUTRIDER_ATTEMPT": str(attempt.number),
+        "OUTRIDER_NODES": str(job.nodes),
+        "OUTRIDER_OUTPUT_DIR": fields["output_dir"],
+        "OUTRIDER_CHECKPOINT_DIR": fields["checkpoint_dir"],
+        **({"OUTRIDER_NODE_RANK": "0"} if job.nodes == 1 else {}),
+        **job.env,
+    }
+    cwd = posixpath.join(layout.share.home or "", job.cwd or "") or None
+    preparation, srun = _srun(layout, attempt, cwd, list(variables))
+    assignments = [quote(f"{name}={value}") for name, value in variables.items()]
+    assignments += ['OUTRIDER_NODE="$SLURMD_NODENAME"'] if job.nodes == 1 else []
+    message = json.dumps({"attempt": attempt.name, "member": "0.0"})[:-1] + ', "kind": "%s", %s}'
+    return [
+        'ln -s "$SLURM_JOB_ID/${SLURM_RESTART_COUNT:-0}" "$submission/0.claim" 2>/dev/null || exit 0',
+        f"inbox={quote(layout.share.path(layout.inbox))}",
+        "tell() {",
+        f'    printf {quote(message)} "$1" "$2" >"$submission/$1"',
+        f'    mv "$submission/$1" "$inbox/{attempt.name}.$1.0.0"',
+        "}",
+        join(["mkdir", "-p", fields["output_dir"], fields["checkpoint_dir"]]),
+        *preparation,
+        """tell started '"nodes": []'""",
+        _wrapped(["env", *assignments, *srun, join(bare_arguments(job))]),
+        "status=$?",
+        r'tell exit "\"exit\": {\"code\": $status}"',
+        'exit "$status"',
+    ]
+
+
+def _srun(
+    layout: Layout, attempt: Attempt, cwd: str | None = None, variables: Sequence[str] = ()
+) -> tuple[list[str], list[str]]:
+    """Lines to run first, and the command in pieces, up to where the task's own words begin."""
+    job = attempt.job
+    step: Options = {
+        "nodes": str(job.nodes),
+        "ntasks": str(job.nodes * (job.tasks or 1)),
+        "ntasks-per-node": str(job.tasks or 1),
+        "cpus-per-task": cpus_per_task(job) or False,  # srun does not inherit it from Slurm 22.05 on
+        "cpu-bind": not job.tasks and "none",
+        "kill-on-bad-exit": "1",
+        "wait": "0",
+        "export": "ALL",
+        "chdir": not job.image and (cwd or False),
+    }
+    pieces = [join(["srun", *options.flags({**step, **options.srun_options(job)})])]
+    if not job.image:
+        return [], pieces
+    stored = _stored_folders(layout, attempt)
+    home = layout.share.home
+    mounts = containers.mounts_for(job, [layout.share.path(layout.run.folder), *stored, *([home] if home else [])])
+    container, prefix = containers.wrap(job, mounts, home, cwd, variables)
+    own = {name: value for name, value in container.items() if name not in options.srun_options(job)}
+    pieces += [*map(quote, options.flags(own)), *([join(prefix)] if prefix else [])]
+    return [join(["mkdir", "-p", *stored])] if stored else [], pieces
+
+
+def _stored_folders(layout: Layout, attempt: Attempt) -> list[str]:
+    """What the job writes outside the run folder, and no mount of its own provides."""
+    job = attempt.job
+    folders = [posixpath.join(layout.cluster.storage, layout.run.id)] if layout.cluster.storage else []
+    if job.checkpoint_dir:
+        folder = posixpath.normpath(posixpath.join(layout.share.home or layout.job_folder(attempt), job.checkpoint_dir))
+        if not any(f"{folder}/".startswith(f"{mount.target.rstrip('/')}/") for mount in job.mounts):
+            folders.append(folder)
+    return folders
+
+
+def _wrapped(pieces: Sequence[str]) -> str:
+    return " \\\n    ".join(pieces)

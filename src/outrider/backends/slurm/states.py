@@ -1,0 +1,74 @@
+"""What Slurm's job states and pending reasons mean: https://slurm.schedmd.com/job_state_codes.html"""
+
+import re
+from typing import Literal
+
+from outrider.backends.slurm.replies import Row
+from outrider.model.facts import Ending, EndingKind
+
+Phase = Literal["queued", "placed", "running", "ending", "gone"]
+
+_ENDINGS: dict[str, EndingKind] = {
+    "COMPLETED": "exited",
+    "FAILED": "exited",
+    "CANCELLED": "cancelled",
+    "DEADLINE": "cancelled",
+    "TIMEOUT": "time-limit",
+    "OUT_OF_MEMORY": "out-of-memory",
+    "PREEMPTED": "preempted",
+    "NODE_FAIL": "node-failure",
+    "BOOT_FAIL": "node-failure",
+    "LAUNCH_FAILED": "platform-error",
+    "RECONFIG_FAIL": "platform-error",
+}
+
+# A state that is in neither table counts as queued: alive, with nothing known about its nodes.
+_PHASES: dict[str, Phase] = {
+    **dict.fromkeys(("CONFIGURING", "POWER_UP_NODE"), "placed"),
+    **dict.fromkeys(("RUNNING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING"), "running"),
+    **dict.fromkeys(("COMPLETING", "STAGE_OUT"), "ending"),
+    **dict.fromkeys(_ENDINGS, "gone"),
+}
+
+# Slurm accepts these requests, and keeps them pending until someone changes the request or the cluster.
+_HOPELESS = (
+    ("PartitionNodeLimit", "the partition does not allow that number of nodes"),
+    ("PartitionTimeLimit", "the time limit is above the partition's"),
+    ("PartitionConfig|BadConstraints|MaxMemPerLimit", "no nodes in the partition can satisfy it"),
+    ("DependencyNeverSatisfied", "its Slurm dependency can never be satisfied"),
+    ("InvalidAccount|InvalidQOS|AccountNotAllowed|QOSNotAllowed", "its account or QOS is not allowed there"),
+    (
+        r"(QOS|Assoc)Max\w*Per(Job|Node)\w*|QOSMin\w+",
+        "it is outside the limits that its account or QOS sets for one job",
+    ),
+)
+_NEEDS_A_PERSON = re.compile(r"JobHeld\w+|PartitionDown|PartitionInactive|.*\bheld\b.*")
+
+_CANNOT_OPEN_LOG = 53  # in place of a signal: the low bits of the error number with which the launch failed
+
+
+def phase_of(row: Row) -> Phase:
+    return _PHASES.get(row.state, "queued")
+
+
+def ending_of(row: Row) -> Ending:
+    """For a row whose phase is "gone"."""
+    kind = _ENDINGS[row.state]
+    state = f"{row.state} {row.reason}" if row.reason.startswith("by ") else row.state
+    nodes = row.nodes
+    lone_node = nodes if len(nodes) == 1 else ()
+    if row.preempted:  # a job that exits during its grace period reads COMPLETED or FAILED
+        return Ending("preempted", detail=f"Slurm preempted it (state {state})")
+    if kind == "exited" and row.signal == _CANNOT_OPEN_LOG:
+        advice = "check that the nodes can write to the run folder, or choose a shared one with --out"
+        return Ending("platform-error", detail=f"Slurm could not open the job's log; {advice}", nodes=nodes[:1])
+    code = (128 + row.signal if row.signal else row.status) if kind == "exited" else None
+    return Ending(kind, code, f"Slurm state {state}", lone_node if kind in ("node-failure", "platform-error") else ())
+
+
+def why_hopeless(reason: str) -> str | None:
+    return next((why for pattern, why in _HOPELESS if re.fullmatch(pattern, reason)), None)
+
+
+def needs_a_person(reason: str) -> bool:
+    return bool(_NEEDS_A_PERSON.fullmatch(reason))

@@ -1,0 +1,252 @@
+"""Getting attempts into the queue, in as few calls as the cluster's limits allow."""
+
+import asyncio
+import json
+import logging
+import os
+import re
+import shlex
+import textwrap
+import time
+from collections.abc import Hashable, Mapping, Sequence
+from pathlib import Path
+
+import msgspec
+
+from outrider.backends.common.launches import passed_environment
+from outrider.backends.slurm import options, replies, request, script
+from outrider.backends.slurm.client import Slurm, explain
+from outrider.backends.slurm.layout import Layout, Ledger, Submission
+from outrider.backends.slurm.placement import Placement
+from outrider.backends.slurm.site import NOT_FOUND, Link, Reply
+from outrider.backends.slurm.track import Track
+from outrider.model import hostlist
+from outrider.model.backend import Attempt
+from outrider.model.errors import InfraError, InputError
+from outrider.model.facts import Accepted, Deferred, Fact, Rejected
+from outrider.model.names import attempt_name
+from outrider.model.plan import Job
+from outrider.model.state import LOG_FILE
+from outrider.node.slurm import LAUNCHES_FILE
+
+log = logging.getLogger("outrider.slurm")
+
+LONGEST_ARRAY = 1000  # Slurm's default MaxArraySize allows 1,001
+NO_SBATCH = "sbatch is not on PATH; run Outrider on a login node, load the Slurm module, or set the cluster's `ssh`"
+
+
+class Batch(msgspec.Struct):
+    """Attempts that ask for the same."""
+
+    resources: list[str]
+    attempts: list[Attempt] = []
+
+
+class Outcome(msgspec.Struct):
+    """What has come of one `submit` so far."""
+
+    facts: list[Fact] = []
+    tracks: list[Track] = []
+    outage: str | None = None
+    full: dict[Hashable, str] = {}  # by queue: Slurm's words
+
+
+class Submitter:
+    def __init__(
+        self, slurm: Slurm, layout: Layout, ledger: Ledger, placement: Placement, environ: Mapping[str, str]
+    ) -> None:
+        self._slurm, self._layout, self._ledger = slurm, layout, ledger
+        self._placement, self._environ = placement, environ
+        self._longest = LONGEST_ARRAY
+        self._room: dict[Hashable, int] = {}  # by queue: a guess, once a submit limit has been met
+        self._warned: set[str] = set()
+
+    def describe(self, attempts: Sequence[Attempt]) -> str:
+        batches: dict[Hashable, Batch] = {}
+        for attempt in attempts:
+            job = attempt.job
+            asked = request.resources(attempt, options.excluded(job))
+            if job.hosts and not job.pinned:  # only sinfo knows them
+                asked["exclude"] = ",".join([*options.excluded(job), f"<all but {hostlist.compress(job.hosts)}>"])
+            _add(batches, attempt, options.flags(asked))
+        return "\n".join(
+            self._describe(batch.resources, batch.attempts[start : start + self._longest])
+            for batch in batches.values()
+            for start in range(0, len(batch.attempts), self._longest)
+        )
+
+    def _describe(self, resources: list[str], attempts: Sequence[Attempt]) -> str:
+        name = self._new_name(attempts)
+        lines = []
+        for index, attempt in enumerate(attempts):
+            job = attempt.job
+            lines.append(f"task {index}: {job.name}" if len(attempts) > 1 else job.name)
+            for key in ("preflight", "setup", "command", "script"):
+                if value := getattr(job, key):
+                    text = value.strip() if isinstance(value, str) else shlex.join(value)
+                    lines += textwrap.indent(f"{key}: {text}", "    ").splitlines()
+        heading = "".join(f"# {part}\n" for line in lines for part in line.splitlines())
+        arguments, text = self._command(resources, attempts, name)
+        command = " \\\n    ".join(
+            [shlex.join(arguments[: len(resources) + 1]), *map(shlex.quote, arguments[len(resources) + 1 :])]
+        )
+        return f"{heading}{command} <<'OUTRIDER_SCRIPT'\n{text}OUTRIDER_SCRIPT\n"
+
+    async def submit(self, attempts: Sequence[Attempt], outcome: Outcome) -> None:
+        batches: dict[Hashable, Batch] = {}
+        for attempt in attempts:
+            self._warn_of_srun(attempt.job)
+            _add(batches, attempt, options.flags(request.resources(attempt, await self._placement.exclusions(attempt))))
+        for batch in batches.values():
+            await self._submit_batch(batch, outcome)
+
+    async def _submit_batch(self, batch: Batch, outcome: Outcome) -> None:
+        waiting, queue = batch.attempts, _queue_of(batch.attempts[0].job)
+        while waiting and outcome.outage is None and queue not in outcome.full:
+            attempts = waiting[: min(self._longest, self._room.get(queue, self._longest))]
+            try:
+                if await self._send(batch.resources, attempts, outcome):
+                    waiting = waiting[len(attempts) :]
+            except InfraError as error:
+                outcome.outage = str(error)
+            except InputError as error:
+                outcome.facts += [Rejected(attempt.name, str(error)) for attempt in waiting]
+                return
+        reason = outcome.outage or outcome.full.get(queue, "")
+        outcome.facts += [Deferred(attempt.name, reason, outage=outcome.outage is not None) for attempt in waiting]
+
+    async def _send(self, resources: list[str], attempts: Sequence[Attempt], outcome: Outcome) -> bool:
+        """Whether these attempts are dealt with. Raises only before `sbatch` has started."""
+        job = attempts[0].job
+        submission = Submission(
+            self._new_name(attempts),
+            [attempt.name for attempt in attempts],
+            self._ledger.next_serial(),
+            time.time(),
+            options.setting(job, "clusters"),
+        )
+        arguments, text = self._command(resources, attempts, submission.name)
+        await self._layout.share.write(self._files(submission, attempts))
+        await asyncio.to_thread(self._ledger.save, submission)
+        reply = await self._slurm.submit(arguments, text, _variables(job, self._environ), self._layout.share.home)
+        words = NO_SBATCH if reply.status == NOT_FOUND else explain("sbatch", reply)
+        refusal = _refusal(reply)
+        if refusal is None:
+            self._follow(submission, attempts, reply, outcome)
+            return True
+        await self.discard([submission.name])
+        if refusal == "full":
+            self._room[_queue_of(job)] = max(1, len(attempts) // 2)
+            if len(attempts) == 1:
+                outcome.full[_queue_of(job)] = words
+            return False
+        if refusal == "array-too-long" and len(attempts) > 1:
+            self._longest = len(attempts) // 2
+            return False
+        await self._reject(attempts, words, outcome)
+        return True
+
+    def _follow(self, submission: Submission, attempts: Sequence[Attempt], reply: Reply, outcome: Outcome) -> None:
+        tracks = [Track(attempt, submission, index) for index, attempt in enumerate(attempts)]
+        outcome.tracks += tracks
+        queue = _queue_of(attempts[0].job)
+        receipt = replies.read_receipt(reply.output) if reply.status == 0 else None
+        if receipt is None:
+            words = explain("sbatch", reply) if reply.status != 0 else "sbatch printed no job id"
+            # When the controller's own table is full, sbatch keeps trying until we cut it off.
+            full = replies.read_refusal(reply.errors) == "full"
+            for track in tracks:
+                track.if_absent = Deferred(track.attempt.name, words, outage=not full)
+            if full:
+                self._room[queue], outcome.full[queue] = max(1, len(attempts) // 2), words
+            elif reply.status != 0:
+                outcome.outage = words
+            return
+        for track in tracks:
+            track.id = replies.job_id(receipt[0], submission.task(track.index))
+            outcome.facts.append(Accepted(track.attempt.name, track.id))
+        if len(attempts) == self._room.get(queue):
+            self._room[queue] *= 2
+        if receipt[1] and receipt[1] != submission.cluster:
+            submission.cluster = receipt[1]
+            try:
+                self._ledger.save(submission)
+            except InfraError as error:
+                log.warning("a resume will not know that job %s is on cluster %s: %s", *receipt, error)
+
+    async def _reject(self, attempts: Sequence[Attempt], words: str, outcome: Outcome) -> None:
+        outcome.facts += [Rejected(attempt.name, words) for attempt in attempts if not attempt.avoid]
+        # The nodes that we avoid may be the only ones that fit, in some way that sinfo does not show.
+        if again := [msgspec.structs.replace(attempt, avoid=()) for attempt in attempts if attempt.avoid]:
+            await self.submit(again, outcome)
+
+    async def discard(self, names: Sequence[str]) -> None:
+        """Delete all trace of submissions that have no job."""
+        try:
+            await self._layout.share.remove([self._layout.folder(name) for name in names])
+            for name in names:
+                self._ledger.drop(name)
+        except InfraError as error:
+            log.debug("left for the final sweep: %s", error)
+
+    def _command(self, resources: list[str], attempts: Sequence[Attempt], name: str) -> tuple[list[str], str]:
+        layout = self._layout
+        own = request.bookkeeping(
+            attempts[0].job, layout.run, name, layout.share.path(layout.folder(name)), len(attempts)
+        )
+        return ["sbatch", *resources, *options.flags(own)], script.batch_script(layout, attempts[0], name)
+
+    def _files(self, submission: Submission, attempts: Sequence[Attempt]) -> dict[Path, bytes | Link]:
+        layout = self._layout
+        launches = "".join(json.dumps(script.launch(layout, attempt)) + "\n" for attempt in attempts)
+        files: dict[Path, bytes | Link] = {layout.folder(submission.name) / LAUNCHES_FILE: launches.encode()}
+        for index, attempt in enumerate(attempts):
+            files[layout.file(submission.name, index, "log")] = Link(attempt.folder / LOG_FILE)
+        return files
+
+    def _new_name(self, attempts: Sequence[Attempt]) -> str:
+        stem = attempts[0].name
+        if len(attempts) > 1:
+            groups = dict.fromkeys(attempt.job.group for attempt in attempts)
+            stem = attempt_name(self._layout.run.id, "-".join(groups), 0, 0).removesuffix("-0-0")
+        return f"{stem}.{os.urandom(4).hex()}"
+
+    def _warn_of_srun(self, job: Job) -> None:
+        if script.agents_of(job) > 1 and job.group not in self._warned:
+            text = job.command if isinstance(job.command, str) else " ".join(job.command or ())
+            if re.search(r"(?:^|[;&|])\s*srun\s", text, re.MULTILINE):
+                self._warned.add(job.group)
+                log.warning(
+                    "%s: its command runs on every node and calls srun; to run it once, use `script`", job.group
+                )
+
+
+def _add(batches: dict[Hashable, Batch], attempt: Attempt, resources: list[str]) -> None:
+    job = attempt.job
+    # A bare job's script holds its command, and a pool finds a dead holder's job by the attempt's name.
+    alone = attempt.name if job.bare or job.pool else None
+    step = (script.runs_as_step(job), script.listens(job), job.image, job.mounts, job.image and job.checkpoint_dir)
+    header = options.directives(job.script) if job.script is not None else None
+    passed = (job.pass_env, job.workspace and job.workspace.credentials_env)
+    sizes = (job.nodes, job.tasks, job.gpus)
+    shape = (*resources, alone, step, header, passed, sizes, repr(job.native))
+    batches.setdefault(shape, Batch(resources)).attempts.append(attempt)
+
+
+def _queue_of(job: Job) -> Hashable:
+    """Jobs that agree in these count against the same submit limits."""
+    return tuple(options.setting(job, name) for name in ("clusters", "partition", "qos", "account"))
+
+
+def _refusal(reply: Reply) -> replies.Refusal | None:
+    if reply.status == NOT_FOUND and not reply.output:
+        return "for-good"
+    if not reply.status or reply.status < 0 or replies.read_receipt(reply.output):
+        return None
+    return replies.read_refusal(reply.errors or reply.output)
+
+
+def _variables(job: Job, environ: Mapping[str, str]) -> dict[str, str]:
+    """What must reach the job even from a site that does not have the runner's environment."""
+    secret = job.workspace and job.workspace.credentials_env
+    return {**passed_environment(job, environ), **({secret: environ[secret]} if secret and secret in environ else {})}

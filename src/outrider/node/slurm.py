@@ -1,0 +1,124 @@
+"""The agent's entry point on Slurm, as the batch step itself or as a task of `srun`."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import re
+import socket
+import subprocess
+import time
+from contextlib import suppress
+
+from .agent import Agent
+from .board import FAILED, FolderBoard
+from .launch import Launch, Place
+from .outbox import FolderOutbox
+from .serve import serve
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+LAUNCHES_FILE = "launches.jsonl"  # a line for each task of the array
+_ANSWER_WAIT = 1.2  # a notice is due within 2 s
+
+
+def main(submission: str, batch_node: str | None = None) -> None:
+    """`batch_node` is given to the tasks of a step, and names the node from which `srun` started them."""
+    os._exit(run(submission, batch_node, dict(os.environ)))
+
+
+def run(submission: str, batch_node: str | None, environ: dict[str, str]) -> int:
+    index = int(environ.get("SLURM_ARRAY_TASK_ID", 0))
+    with open(os.path.join(submission, LAUNCHES_FILE), "rb") as lines:
+        launch = Launch(json.loads(next(itertools.islice(lines, index, None))))
+    files = os.path.join(submission, str(index))
+    launch.claim_file, launch.control_file = files + ".claim", files + ".control"
+    place = Place(
+        node=environ["SLURMD_NODENAME"],
+        environ=environ,
+        token=f"{_job_id(environ)}/{environ.get('SLURM_RESTART_COUNT', 0)}",
+        on_sigterm=_give_notice,
+    )
+    nodes = []
+    if batch_node is not None:
+        _join_step(launch, place, batch_node, files + ".board")
+        # Otherwise an srun in the command would wait for ever for the resources that this step holds.
+        environ.setdefault("SLURM_OVERLAP", "1")
+    elif launch.script is not None and environ.get("SLURM_JOB_NUM_NODES", "1") != "1":
+        nodes = _ask(["scontrol", "show", "hostnames", environ["SLURM_JOB_NODELIST"]], environ, 10).split()
+        launch.nodes, place.address = len(nodes) or launch.nodes, socket.gethostname()
+    agent = Agent(launch, place, FolderOutbox(os.path.join(os.path.dirname(submission), "inbox")))
+    agent.watch.nodes_by_rank = nodes or agent.watch.nodes_by_rank
+    status = serve(agent)
+    if place.board is None:
+        return status
+    # To fail here would make srun kill the other ranks, which may be saving. The batch script fails for us.
+    if status and place.board.get(FAILED) in (None, place.member):
+        place.board.put("status", status)
+    return 0
+
+
+def _join_step(launch: Launch, place: Place, batch_node: str, board: str) -> None:
+    environ = place.environ
+    place.rank = int(environ["SLURM_NODEID"])
+    place.keeps_descriptors = True
+    if launch.tasks:
+        place.task = int(environ["SLURM_LOCALID"])
+    if launch.nodes * (launch.tasks or 1) > 1:
+        place.board = FolderBoard(board)
+    if launch.nodes > 1:
+        # Slurm's names for nodes need not resolve, but each task is told the address that its srun called from.
+        first = first_host(environ["SLURM_STEP_NODELIST"])
+        place.address = (first == batch_node and environ.get("SLURM_LAUNCH_NODE_IPADDR")) or first
+
+
+def first_host(host_list: str) -> str:
+    return re.sub(r"\[([0-9]+)[^\]]*\]", r"\1", host_list).partition(",")[0]
+
+
+def _give_notice(agent: Agent) -> None:
+    """Slurm has signalled every process itself, and will kill them when the grace period is over."""
+    place, watch = agent.place, agent.watch
+    launch = agent.launch
+    deadline = None
+    if not place.leads_job:
+        give_up = time.monotonic() + _ANSWER_WAIT + 0.3
+        while watch.notice is None and time.monotonic() < give_up:  # rank 0 asks for all
+            time.sleep(0.05)
+            with suppress(OSError):
+                watch.check_peers()
+    elif "SLURM_STEP_ID" in place.environ or launch.resumable or launch.notice_signal or launch.notice_before:
+        # A plain batch step is signalled only when the job's state has changed, and that tells the runner why.
+        deadline = _end_of_grace(place.environ)
+    watch.give_notice("terminated" if deadline is None else "preemption", deadline)
+
+
+def _end_of_grace(environ: Mapping[str, str]) -> float | None:
+    """None unless the job is being preempted."""
+    query = ["squeue", "--noheader", "--states=all", f"--jobs={_job_id(environ)}", "--Format=PreemptTime:|,EndTime:|"]
+    times = re.search(r"^ *[1-9][0-9]* *\| *([0-9]+) *\|", _ask(query, environ, _ANSWER_WAIT), re.MULTILINE)
+    return float(times.group(1)) if times else None
+
+
+def _ask(command: list[str], environ: Mapping[str, str], timeout: float) -> str:
+    """Nothing, if it fails."""
+    try:
+        return subprocess.run(
+            command,
+            env={**environ, "SLURM_TIME_FORMAT": "%s"},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            timeout=timeout,
+        ).stdout.decode(errors="replace")
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+
+
+def _job_id(environ: Mapping[str, str]) -> str:
+    if "SLURM_ARRAY_TASK_ID" in environ:
+        return f"{environ['SLURM_ARRAY_JOB_ID']}_{environ['SLURM_ARRAY_TASK_ID']}"
+    return environ["SLURM_JOB_ID"]
