@@ -52,7 +52,7 @@ def job_environment(launch: Launch, place: Place, port: int, scratch: str) -> di
 
 def task_environment(launch: Launch, place: Place, task: int) -> dict[str, str]:
     """What `init_process_group` reads. A lone process gets none, since libraries take RANK to mean a launcher."""
-    if launch.nodes == 1 and not launch.tasks:
+    if launch.script is not None or (launch.nodes == 1 and not launch.tasks):  # a script launches its own ranks
         return {}
     tasks = launch.tasks or 1
     ranks = {
