@@ -97,8 +97,10 @@ class Watch:
                 self._enforce_stop()
 
     def stop_on_request(self, reason: str) -> None:
-        """For a `StopReason` of the runner's."""
-        if reason == "orphaned":
+        """For a `StopReason` of the runner's, or "lease" from whoever keeps the lease in this agent's place."""
+        if reason == "lease":
+            self._end_lease()
+        elif reason == "orphaned":
             self._stop_with_notice("asked", reason)
         else:
             self.stop("asked")
@@ -179,8 +181,11 @@ class Watch:
 
     def _check_lease(self) -> None:
         if self.lease and not self.stopping and self.lease.expired():
-            self._output.say("stopping the job, because its runner is gone and the lease has ended")
-            self._stop_with_notice("lease", "lease")
+            self._end_lease()
+
+    def _end_lease(self) -> None:
+        self._output.say("stopping the job, because its runner is gone and the lease has ended")
+        self._stop_with_notice("lease", "lease")
 
     def _check_successor(self) -> None:
         later = (name.isdigit() and int(name) > self._launch.number for name in os.listdir(self._launch.attempts_dir))
