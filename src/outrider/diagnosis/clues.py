@@ -22,10 +22,11 @@ class Speaker:
     chain: int = 0  # shared by the lines of one exception, its causes and its details
     chain_open: bool = False
     in_traceback: bool = False
-    frame_indent: int | None = None
+    frame_column: int | None = None
     in_advice: bool = False
     aside: bool = False  # the exception at hand does not end the program
     warned: bool = False  # the exception at hand came with a warning, or from a side thread
+    asserting: bool = False  # the exception at hand is an assertion, whose details quote anything
     previous: str = ""
     latest: "Clue | None" = None
 
@@ -78,7 +79,7 @@ class Collector:
     def skip(self) -> None:
         """Some lines go unread, so nobody is known to be inside a traceback or a test's report."""
         for speaker in self._speakers.values():
-            speaker.suite, speaker.frame_indent, speaker.in_traceback = Suite(), None, False
+            speaker.suite, speaker.frame_column, speaker.in_traceback = Suite(), None, False
 
     def read(self, number: int, line: str) -> None:
         source, body = shapes.split_prefix(line)
@@ -86,7 +87,10 @@ class Collector:
             return
         self.last_line = number, line
         speaker = self._speakers[source]
+        test = speaker.suite.test
         text = speaker.suite.read(body)
+        if speaker.suite.test != test:
+            self._begin_chain(speaker)
         if not text or self._is_traceback(speaker, text):
             return
         self._follow_chain(speaker, text)
@@ -100,14 +104,15 @@ class Collector:
 
     def _is_traceback(self, speaker: Speaker, text: str) -> bool:
         """Whether the line is the scaffolding of a traceback: its heading, a frame, or a frame's source."""
-        if frame := shapes.FRAME.match(text):
-            speaker.frame_indent = len(frame[1])
+        if frame := shapes.FRAME.search(text):
+            speaker.frame_column = frame.start()
             return True
-        if speaker.frame_indent is not None and len(text) - len(text.lstrip(" |")) > speaker.frame_indent:
+        # Source stands further right than its frame, whatever prefix the two share.
+        if speaker.frame_column is not None and text.startswith("  ", speaker.frame_column):
             return True
-        speaker.frame_indent = None
-        if shapes.CHAIN_LINK.match(text):
-            speaker.in_traceback = True
+        speaker.frame_column = None
+        if shapes.CHAIN_LINK.search(text):
+            speaker.in_traceback, speaker.asserting = True, False
         elif shapes.TRACEBACK.search(text):
             if not speaker.in_traceback:
                 self._begin_chain(speaker)
@@ -120,16 +125,17 @@ class Collector:
         return True
 
     def _follow_chain(self, speaker: Speaker, text: str) -> None:
-        raised = bool(shapes.EXCEPTION.match(text))
-        in_report = speaker.suite.part == "report"
-        if not (speaker.in_traceback or (speaker.chain_open and (in_report or shapes.DETAIL.match(text)))):
+        detail = (speaker.suite.continued or shapes.DETAIL.match(text)) and (
+            speaker.asserting or not shapes.ASSERTION.match(text)
+        )
+        if not speaker.in_traceback and not (speaker.chain_open and detail):
             self._begin_chain(speaker)
-        speaker.chain_open = speaker.chain_open or speaker.in_traceback or raised
+        speaker.chain_open = speaker.chain_open or speaker.in_traceback or bool(shapes.EXCEPTION.match(text))
         speaker.in_traceback = False
 
     def _begin_chain(self, speaker: Speaker) -> None:
         speaker.chain = next(self._counter)
-        speaker.chain_open = speaker.aside = speaker.warned = False
+        speaker.chain_open = speaker.aside = speaker.warned = speaker.asserting = False
 
     def _match(self, speaker: Speaker, text: str, line: str) -> Signature | None:
         if self._theirs:
@@ -137,8 +143,9 @@ class Collector:
             whole = text if speaker.suite.part == "summary" else line
             if signature := self._theirs.first_match(text) or self._theirs.first_match(whole):
                 return signature
-        if speaker.in_advice and shapes.LIST_ITEM.match(text):
+        if speaker.asserting or (speaker.in_advice and shapes.LIST_ITEM.match(text)):
             return None
+        speaker.asserting = speaker.chain_open and bool(shapes.ASSERTION.match(text))
         signature = self._ours.first_match(text)
         if signature is None and not text.endswith(":"):
             speaker.in_advice = False

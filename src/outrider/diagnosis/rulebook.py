@@ -44,7 +44,10 @@ _ANCHOR = re.compile(r"[$^]|\\[Az]|(\\Q.*?\\E|\\[pP]\{[^}]*\}|\\.|\[\^?\]?(?:\\.
 
 
 class Signature(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True):
-    """One rule. Its patterns are RE2, ignore case, and see one line without its rank prefix."""
+    """One rule. Its patterns are RE2, ignore case, and see one line without its rank prefix.
+
+    In them `^` also matches after a logger's own prefix, which ends in `] ` or `| `.
+    """
 
     cause: str
     kind: Kind
@@ -67,6 +70,7 @@ class Rulebook:
 
     def __init__(self, signatures: Sequence[Signature], *, exact: bool) -> None:
         self.signatures = signatures
+        self._start = "^" if exact else r"(?:^|[\]|] )"
         self._options = re2.Options()
         self._options.log_errors = False
         self._options.never_nl = True
@@ -101,12 +105,12 @@ class Rulebook:
     def _line_set(self) -> Any:
         patterns = [signature.match for signature in self.signatures]
         patterns += [self.signatures[index].unless for index in self._exceptions]
-        return self._compile(map(_either, patterns))
+        return self._compile(_with_anchors(_either(each), self._start, "$") for each in patterns)
 
     @functools.cached_property
     def _block_set(self) -> Any:
         # In a block the lines still have their prefixes and line ends, so anchors must go.
-        return self._compile(_unanchored(_either(signature.match)) for signature in self.signatures)
+        return self._compile(_with_anchors(_either(signature.match), "(?:)", "(?:)") for signature in self.signatures)
 
     def _compile(self, patterns: Iterable[str]) -> Any:
         compiled = re2.Set.SearchSet(self._options)
@@ -147,5 +151,5 @@ def _either(patterns: Sequence[str]) -> str:
     return "|".join(patterns)
 
 
-def _unanchored(pattern: str) -> str:
-    return _ANCHOR.sub(lambda found: found[1] or "(?:)", pattern)
+def _with_anchors(pattern: str, start: str, end: str) -> str:
+    return _ANCHOR.sub(lambda found: found[1] or (start if found[0] in ("^", r"\A") else end), pattern)

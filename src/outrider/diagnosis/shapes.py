@@ -8,12 +8,13 @@ import re
 _PREFIX = re.compile(
     r"""
       \[?\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:?\d\d)?\]?(?:\ std(?:out|err)\ [FP])?(?:\ |$)  # CI, kubectl
-    | \[\d\d:\d\d:\d\d\]\ | \#\d+\ \d+\.\d+\ | \#\#\[error\] | ::error::                    # Jenkins, BuildKit, GitHub
+    | \[?(?:\d{4}-\d\d-\d\d\ |[A-Z][a-z]{2}\ [\ \d]\d\ )?\d\d:\d\d:\d\d(?:[.,]\d+)?\]?(?:\ |$)  # Jenkins, syslog
+    | \#\d+\ \d+\.\d+\ | \#\#\[error\] | ::error::                                           # BuildKit, GitHub
     | (?P<source>
           \[(?:rank|default|worker|node|task|gw)?[ _-]?\d{1,6}\](?::|(?=\ ))       # torchrun, xdist
         | \ {0,4}\d{1,6}:(?=\ |$)                                                  # srun --label
         | \[\d+,\d+\](?:\[[^]]{1,80}\])?(?=<std)                                   # mpirun --tag-output
-        | \([\w.<>]{1,80}\ pid=\d+[^)]{0,60}\)                                     # Ray, vLLM
+        | \((?:raylet|[\w.<>]{1,80}\ pid=)[^)]{0,60}\)                                # Ray, vLLM
         | \[pod/[^]]{1,200}\]                                                      # kubectl --prefix
         | (?:\d+\.\d+\.\d+\.|[\w.-]{0,30}(?:node|gpu|worker|host|rank|ip-)[\w.-]{0,30})\d+:(?=\ |$)  # pdsh
         | [a-z][\w.-]{0,60}[-_]\d+\ +\|                                            # docker compose
@@ -26,7 +27,7 @@ _PREFIX = re.compile(
 _CODE = re.compile(
     r"""\s*(?:
       \++\ [\w./\[:] | \$\ \w | >>>\ | \#\ (?!Out\ of\ bounds)[A-Za-z] | //\ | @\w+[.(]   # echoed commands, comments
-    | -*>\ *\d+\ | │\ (?:❱\ )?\ *\d+\ | \d+\ \|\ | [\^~][\^~\ ]*$                         # listings
+    | -*>\ *\d+\ | >\ {3} | │\ (?:❱\ )?\ *\d+\ | \d+\ \|\ | [\^~][\^~\ ]*$                         # listings
     | (?:raise|throw)\ (?:new\ )?[\w.:]+(?:\(|$) | (?:def|class)\ \w+[(:] | except\ [\w.(][^:]*:$
     | (?:if|elif|while|with|for)\ .*:$ | return\ .*["'(] | (?:echo|grep|printf)\ [-"']
     | (?:print|self\.\w+|log(?:ger|ging)?\.\w+|warnings\.warn|pytest\.\w+|sys\.exit|sys\.std\w+\.write|re\.\w+)\(
@@ -41,10 +42,10 @@ _ADVICE = re.compile(
     r"""(?:^|(?<=[.!:;\]]\ )|(?<=\())\s{0,40}(?:
       (?:hint|tip|note|help|advice|suggestion|troubleshooting|usage\ note)s?\ ?: | if\ (?:you|this|the|it|that|a|an)\b
     | (?:this|it|that|which)\ (?:\w+\ )?(?:may|might|can|could|usually|often|typically)\b
-    | (?:there\ are\ )?(?:some\ |several\ )?(?:possible|potential|common|likely|typical)\ (?:root\ )?(?:cause|reason)s
     | (?:please\ )?(?:make\ sure|ensure|consider|check\ (?:that|if|whether|your|for))\b | in\ case\ of\b
     | for\ (?:debugging|troubleshooting|more\ (?:info|details))
-    )""",
+    )(?:.*?(?:[a-z)]{2}\.(?=\ )|\\n)|.*)   # to the end of the sentence
+    | \b(?:possible|potential|common|likely|typical)\ (?:root\ )?(?:cause|reason)s\b.*""",
     re.VERBOSE | re.IGNORECASE,
 )
 
@@ -67,10 +68,13 @@ _SOFT = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 
-EXCEPTION = re.compile(r"\s*(?:\| +)?(?:what\(\): +|(?:\w+\.)*\w*(?:Error|Exception|Exit|Failed|Timeout)\b(?::|$))")
-FRAME = re.compile(r'(\s*(?:\| +)?)File "[^"]*", line \d+')
+EXCEPTION = re.compile(
+    r"(?:.{0,120}[]|] )?\s{0,40}(?:what\(\): |[\w.]{1,120}(?:Error|Exception|Timeout)(?::|$)|(?:Exception|Failed): )"
+)
+FRAME = re.compile(r'File "[^"]{1,500}", line \d+(?:, in \S+| in \S+)?$')
+ASSERTION = re.compile(r"(?:.{0,120}[]|] )?\s{0,40}(?:AssertionError|assert |Failed: )")
 TRACEBACK = re.compile(r"Traceback \(most recent call last\)")
-CHAIN_LINK = re.compile(r"\s*(?:During handling of the above exception|The above exception was the direct cause)")
+CHAIN_LINK = re.compile(r"During handling of the above exception|The above exception was the direct cause")
 DETAIL = re.compile(r"\s+\S|(?:caused by|reason|details?|(?:last|original|underlying) (?:error|exception))\b", re.I)
 ASIDE = re.compile(r"\s*(?:Exception ignored (?:in|on)|Error in atexit|--- Logging error ---)")
 THREAD = re.compile(r"\s*Exception in thread (?!\"main\")")
@@ -91,8 +95,7 @@ def is_code(text: str) -> bool:
 
 def without_advice(text: str) -> str:
     """Advice names faults that did not happen."""
-    advice = _ADVICE.search(text)
-    return text[: advice.start()] if advice else text
+    return _ADVICE.sub("", text)
 
 
 def is_soft(text: str) -> bool:

@@ -10,7 +10,7 @@ _HEADING = re.compile(r"_+ (?:ERROR (?:at \w+ of|collecting) )?([^_ ].*|_\w.*) _
 _UNITTEST_HEADING = re.compile(r"(?:FAIL|ERROR): (\w+ \([\w.]+\).*)")
 _UNITTEST_END = re.compile(r"Ran \d+ tests? in ")
 _CAPTURED = re.compile(r"-+ Captured .* -+$")
-_RAISED = re.compile(r"E(?: {1,3}|$)")
+_RAISED = re.compile(r"E(?:   |$)")
 _LISTING = re.compile(r"[ >]|_ _ |\w+ += |\S+:\d+:(?: in \S+| \w+)?$")
 _SUMMARY = re.compile(r"(?:FAILED|ERROR) (\S+?\.py(?:::[^\s\[]+(?:\[.*?\](?= - |$))?)?)(?: - (.*))?$")
 _NAMED = re.compile(r"(?:\[gw\d+\] )?(?:\[ *\d+%\] )?(?:(?:PASSED|SKIPPED|XFAIL|XPASS|RERUN|FAILED) )?\S+\.py::")
@@ -24,11 +24,14 @@ class Suite:
 
     test: str | None = None  # the failed test that the latest line is about
     part: Literal["outside", "failures", "report", "captured", "summary", "quiet"] = "outside"
+    continued: bool = False  # the latest line goes on with the error message before it
+    _raising: bool = False
 
     def read(self, text: str) -> str | None:
         """The part of the line that may be evidence."""
         if self.part == "summary":
             self.test, self.part = None, "outside"
+        was_raising, self._raising, self.continued = self._raising, False, False
         head = text[:_MAX_NAME_LINE]
         if banner := _BANNER.match(head):
             self._enter(banner[1])
@@ -39,7 +42,9 @@ class Suite:
         if self.part == "quiet" or self._starts_section(head) or _NAMED.match(head) or _NOT_A_FAILURE.match(head):
             return None
         if raised := _RAISED.match(text):
-            return text[raised.end() :].strip() if self.part != "report" else text[raised.end() :]
+            self.part = "report" if self.part == "outside" else self.part  # an excerpt may lack its heading
+            self.continued, self._raising = was_raising, True
+            return text[raised.end() :]
         return None if self.part == "report" and _LISTING.match(text) else text
 
     def _enter(self, title: str) -> None:

@@ -33,7 +33,7 @@ def _cause(clues: Sequence[Clue], all_steps: int) -> Clue | None:
         if not any(error.position > rule.position and _went_on(rule, error) for error in errors):
             return rule
     for fault in _of_kinds(clues, *_FAULTS):
-        if _fault_stands(fault, errors, all_steps) and not any(_outweighs(error, fault) for error in errors):
+        if _fault_stands(fault, errors, all_steps) and not any(_outweighs(each, fault, errors) for each in errors):
             return fault
     if errors:
         return min(errors, key=lambda error: (_is_past(error, all_steps), error.soft, _ERRORS.index(error.kind)))
@@ -70,12 +70,19 @@ def _went_on(earlier: Clue, later: Clue, own_steps: int = 1) -> bool:
 def _error_stands(error: Clue, clues: Sequence[Clue], all_steps: int) -> bool:
     if error.soft:
         return error.kind in ("firm", "vague") and not _is_past(error, all_steps)
+    if _is_grumble(error) and _is_past(error, all_steps):
+        return False
     if all_steps - error.all_steps >= _ANY_STEPS and clues[-1].all_steps - error.all_steps >= _ANY_STEPS:
         return False  # something else went wrong much later
     wraps_symptom = error.kind in ("plain", "vague") and any(
         clue.kind == "symptom" and clue.chain == error.chain and clue.position < error.position for clue in clues
     )
     return not wraps_symptom
+
+
+def _is_grumble(error: Clue) -> bool:
+    """Scripts print "No such file" all the time, and go on."""
+    return error.kind == "missing" and not error.raised
 
 
 def _fault_stands(fault: Clue, errors: Sequence[Clue], all_steps: int) -> bool:
@@ -86,21 +93,29 @@ def _fault_stands(fault: Clue, errors: Sequence[Clue], all_steps: int) -> bool:
     if not fault.soft or fault.raised:
         return True
     # A warning counts only where it is the last word, or where the program then gives up.
-    gave_up = any(error.kind == "vague" and error.chatter - fault.chatter <= _NEAR for error in errors)
+    gave_up = any(error.kind == "vague" and _is_near(fault, error) for error in errors)
     return gave_up or fault.speaker.chatter == fault.chatter
 
 
-def _outweighs(error: Clue, fault: Clue) -> bool:
+def _outweighs(error: Clue, fault: Clue, errors: Sequence[Clue]) -> bool:
     if error.kind == "vague" or error.soft:
         return False
     if error.chain == fault.chain:
         return error.kind == "firm"
     if error.position < fault.position:
-        if _went_on(error, fault, _OWN_STEPS):
+        if _went_on(error, fault, _OWN_STEPS) or (_is_grumble(error) and not fault.soft):
             return False
         return fault.soft or fault.kind == "transient" or error.kind in ("firm", "bug")
     if fault.soft or _went_on(fault, error):
         return True
     if fault.kind == "hard":
         return not fault.raised and error.kind in ("firm", "bug")
-    return error.kind != "missing" or error.chatter - fault.chatter > _NEAR
+    # What a failed download leaves missing is missed at once, and then by every later step.
+    return error.kind != "missing" or not any(
+        other.kind in ("missing", "vague") and other.position > fault.position and _is_near(fault, other)
+        for other in errors
+    )
+
+
+def _is_near(fault: Clue, error: Clue) -> bool:
+    return error.chatter - fault.chatter <= _NEAR
