@@ -35,6 +35,7 @@ class Planned(Decision):
     run_id: str
     plan: Plan
     again: tuple[str, ...] = ()  # ended jobs that start afresh
+    dropped: tuple[str, ...] = ()  # jobs that did not pass, and that the scenario no longer has
     passed_env: tuple[str, ...] = ()  # the names in `pass_env` that had a value
     detached: bool = False  # only `cancel` cancels it
 

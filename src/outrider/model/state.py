@@ -223,11 +223,15 @@ class RunState:
         self.plan, self.passed_env, self.detached = planned.plan, planned.passed_env, planned.detached
         self.halting = self.exit_code = None
         self.blamed, self.pardoned = {}, set()
+        for name in planned.dropped:
+            self.counts[self.jobs[name].phase] -= 1
+            for attempt in self.jobs.pop(name).attempts:
+                del self.attempts[attempt.name]
         again = set(planned.again)
         for job in planned.plan.jobs:
             known = self.jobs.get(job.name)
             if known is None:
-                self.jobs[job.name] = JobState(job, len(self.jobs), self._new_folder(job.name))
+                self.jobs[job.name] = JobState(job, len(self._folders), self._new_folder(job.name))
                 self.counts["waiting"] += 1
             elif job.name in again:
                 known.job, known.earlier_attempts = job, len(known.attempts)
@@ -241,7 +245,7 @@ class RunState:
     def _new_folder(self, job_name: str) -> str:
         name = folder_name(job_name)
         if name.casefold() in self._folders:  # some filesystems ignore case
-            name = f"{name}~{len(self.jobs)}"
+            name = f"{name}~{len(self._folders)}"
         self._folders.add(name.casefold())
         return f"jobs/{name}"
 

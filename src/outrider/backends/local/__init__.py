@@ -1,0 +1,5 @@
+"""This machine. It needs nothing installed, and plays a job's nodes as processes."""
+
+from outrider.backends.local.backend import LocalBackend
+
+__all__ = ["LocalBackend"]

@@ -1,0 +1,133 @@
+"""The runner's end of `node.local`: the host that it started, and those that earlier runners left."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+import outrider
+from outrider.backends.common.messages import Message
+from outrider.backends.local.census import HOST_VARIABLE
+from outrider.model.identity import ProcessId
+from outrider.node.local import ALIVE_INTERVAL
+
+_START = "import sys; sys.path.append(sys.argv[1]); from outrider.node.local import main; main(sys.argv[2])"
+_SILENCE_LIMIT = 10 * ALIVE_INTERVAL
+
+
+def _parse(pending: bytes) -> tuple[list[Message], bytes]:
+    """The whole lines, and the rest."""
+    *lines, rest = pending.split(b"\n")
+    messages = []
+    for line in lines:
+        try:
+            messages.append(msgspec.json.decode(line))
+        except msgspec.DecodeError:  # a lone surrogate, which `json` takes; or a line torn by a full disk
+            with suppress(ValueError):
+                messages.append(json.loads(line))
+    return messages, rest
+
+
+class OwnHost:
+    def __init__(self, events_folder: Path, environ: Mapping[str, str], on_news: Callable[[], None]) -> None:
+        self._on_news = on_news
+        self._received = self._unsent = b""
+        self.alive = True
+        events = events_folder / f"{time.time_ns()}.jsonl"
+        with events.open("xb") as file, (events_folder.parent / "debug.log").open("ab") as errors:
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-c", _START, Path(outrider.__file__).parent.parent, events],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                env={**environ, HOST_VARIABLE: str(events_folder.parent)},
+                start_new_session=True,
+            )
+            # The host writes nothing until its first order, or our death.
+            file.write(msgspec.json.encode(ProcessId.of(self._process.pid)) + b"\n")
+        assert self._process.stdin
+        assert self._process.stdout
+        self._pipes = self._process.stdin, self._process.stdout
+        self._orders, self._messages = (pipe.fileno() for pipe in self._pipes)
+        os.set_blocking(self._orders, False)
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._messages, self._read)
+
+    def send(self, order: dict[str, Any]) -> None:
+        waiting = bool(self._unsent)
+        self._unsent += msgspec.json.encode(order) + b"\n"
+        if not waiting:
+            self._write()
+            if self._unsent:
+                self._loop.add_writer(self._orders, self._write_more)
+
+    def take(self) -> list[Message]:
+        messages, self._received = _parse(self._received)
+        return messages
+
+    def close(self, *, idle: bool) -> None:
+        self._loop.remove_reader(self._messages)
+        self._loop.remove_writer(self._orders)
+        for pipe in self._pipes:
+            pipe.close()
+        if idle:
+            self._process.kill()
+            self._process.wait()
+
+    def _read(self) -> None:
+        chunk = os.read(self._messages, 1 << 20)
+        self._received += chunk
+        if not chunk:
+            self.alive = False
+            self._loop.remove_reader(self._messages)
+        self._on_news()
+
+    def _write(self) -> None:
+        try:
+            self._unsent = self._unsent[os.write(self._orders, self._unsent) :]
+        except BlockingIOError:
+            pass
+        except BrokenPipeError:  # `_read` finds out too
+            self._unsent = b""
+
+    def _write_more(self) -> None:
+        self._write()
+        if not self._unsent:
+            self._loop.remove_writer(self._orders)
+
+
+class EarlierHost:
+    """Followed through its events file."""
+
+    def __init__(self, events: Path) -> None:
+        self._path = events
+        with events.open("rb") as file:
+            first_line = file.readline()
+        self._position, self._rest = len(first_line), b""
+        self._heard = time.monotonic()
+        self._process: ProcessId | None = None
+        with suppress(msgspec.DecodeError):  # its runner died before it could give it any work
+            self._process = msgspec.json.decode(first_line, type=ProcessId)
+        self.alive = True
+        self.closed = False  # it has told of every attempt that it will ever start
+
+    def take(self) -> list[Message]:
+        alive = self._process is not None and self._process.is_alive()  # first, so that its last words are read
+        with self._path.open("rb") as file:
+            file.seek(self._position)
+            chunk = file.read()
+        self._position += len(chunk)
+        if chunk:
+            self._heard = time.monotonic()
+        messages, self._rest = _parse(self._rest + chunk)
+        self.alive = time.monotonic() - self._heard < _SILENCE_LIMIT if alive is None else alive
+        self.closed |= not self.alive or any(message["kind"] == "closed" for message in messages)
+        return messages

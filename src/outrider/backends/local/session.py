@@ -1,0 +1,215 @@
+"""One run's jobs on this machine."""
+
+import asyncio
+import os
+import shlex
+import shutil
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from outrider.backends.common.launches import (
+    CONTROL_FILE,
+    affordable_avoid,
+    launch_for,
+    link_outputs,
+    stored_job_folder,
+)
+from outrider.backends.common.messages import Message, Testimony
+from outrider.backends.local.census import end_jobs
+from outrider.backends.local.gpus import GpuShelf
+from outrider.backends.local.hosts import EarlierHost, OwnHost
+from outrider.model.backend import LEASE_FILE, Attempt, RunContext, Session
+from outrider.model.errors import InfraError
+from outrider.model.facts import Accepted, Deferred, Ending, EndingKind, Fact, Queued
+from outrider.model.plan import Cluster
+from outrider.model.records import StopReason
+from outrider.model.state import LOG_FILE
+from outrider.node.files import write_json
+from outrider.node.processes import arguments_for
+
+_LOOK_INTERVAL = 0.05  # at the events files of earlier hosts
+
+
+class LocalSession(Session):
+    def __init__(
+        self, cluster: Cluster, environ: Mapping[str, str], run: RunContext, gpus: Callable[[], list[str]]
+    ) -> None:
+        self._cluster, self._environ, self._run = cluster, environ, run
+        self._events_folder = run.folder / f"hosts-{zlib.crc32(cluster.name.encode()):08x}"
+        self._find_gpus = gpus
+        self._shelf: GpuShelf | None = None
+        self._news = asyncio.Event()
+        self._facts: list[Fact] = []
+        self._host: OwnHost | None = None
+        self._earlier: list[EarlierHost] = []
+        self._live: dict[str, Testimony] = {}
+        self._host_of: dict[str, OwnHost | EarlierHost] = {}
+        self._in_doubt: set[str] = set()  # adopted, and not yet claimed by any earlier host
+        self._awaiting_gpus: dict[str, Attempt] = {}
+
+    def describe(self, attempts: Sequence[Attempt]) -> str:
+        search_path = self._environ.get("PATH", os.defpath)
+        blocks = []
+        for job in (attempt.job for attempt in attempts):
+            lines = [f"# {job.name!r}" + (f", as {job.nodes} processes" if job.nodes > 1 else "")]
+            lines += [f"export {name}={shlex.quote(value)}" for name, value in job.env.items()]
+            steps = (job.preflight, job.setup, job.command)
+            lines += [shlex.join(arguments_for(step, search_path)) for step in steps if step]
+            blocks.append("\n".join([*lines, job.script or ""]))
+        return "\n".join(blocks)
+
+    async def open(self, adopted: Sequence[Attempt]) -> None:
+        for folder in (self._events_folder, self._run.folder / "jobs"):
+            folder.mkdir(exist_ok=True)
+        if adopted:
+            self._earlier = [EarlierHost(path) for path in sorted(self._events_folder.iterdir())]
+        self._live = {attempt.name: Testimony(attempt, len(self._nodes(attempt))) for attempt in adopted}
+        self._in_doubt = set(self._live)
+        self._own_host()  # it starts while the core plans
+
+    async def submit(self, attempts: Sequence[Attempt]) -> list[Fact]:
+        try:
+            self._own_host()
+        except OSError as error:
+            raise InfraError(f"cannot start the process that hosts local jobs: {error}") from error
+        for attempt in attempts:
+            if attempt.job.gpus:
+                self._awaiting_gpus[attempt.name] = attempt
+            else:
+                self._start(attempt, None)
+        self._hand_out_gpus()
+        return [Queued(each.name, "waiting for GPUs") for each in attempts if each.name in self._awaiting_gpus]
+
+    async def poll(self) -> list[Fact]:
+        if self._earlier or self._in_doubt:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._news.wait(), _LOOK_INTERVAL)
+        else:
+            await self._news.wait()
+        self._news.clear()
+        for host in [*self._earlier, *filter(None, [self._host])]:
+            for message in host.take():
+                self._hear(host, message)
+            if not host.alive:
+                await self._bury(host)
+        if self._in_doubt and all(host.closed for host in self._earlier):
+            self._settle_doubts()
+        if self._earlier and not self._in_doubt:
+            self._earlier = [host for host in self._earlier if host in self._host_of.values()]
+        self._hand_out_gpus()
+        facts, self._facts = self._facts, []
+        return facts
+
+    async def cancel(self, attempts: Sequence[Attempt], reason: StopReason) -> None:
+        for attempt in attempts:
+            if self._awaiting_gpus.pop(attempt.name, None):
+                self._facts.append(Deferred(attempt.name, "waiting for GPUs"))
+                self._news.set()
+            elif self._host and self._host_of.get(attempt.name) is self._host:
+                self._host.send({"stop": attempt.name, "reason": reason})
+            elif attempt.name in self._live:
+                with suppress(FileNotFoundError):  # it has not started; we are asked again if it does
+                    write_json(str(attempt.folder / CONTROL_FILE), {"stop": reason})
+
+    async def close(self, *, idle: bool) -> None:
+        if self._host:
+            self._host.close(idle=idle)
+        if idle:
+            shutil.rmtree(self._events_folder, ignore_errors=True)
+
+    def _own_host(self) -> OwnHost:
+        self._host = self._host or OwnHost(self._events_folder, self._environ, self._news.set)
+        return self._host
+
+    def _nodes(self, attempt: Attempt) -> list[str]:
+        """The names in `hosts` are played like the nodes themselves. A script runs once, as it would on Slurm."""
+        job = attempt.job
+        count = 1 if job.script else job.nodes
+        if not job.hosts:
+            return [os.uname().nodename] * count
+        unwanted = {*job.exclude, *affordable_avoid(job, attempt.avoid, job.hosts)}
+        return [host for host in job.hosts if host not in unwanted][:count]
+
+    def _launch(self, attempt: Attempt) -> dict[str, Any]:
+        run, storage = self._run, self._cluster.storage
+        job_folder = os.path.dirname(attempt.folder)
+        if storage:
+            job_folder = stored_job_folder(str(run.source_folder / os.path.expanduser(storage)), attempt, run)
+        return launch_for(
+            attempt,
+            run,
+            self._cluster,
+            job_folder=job_folder,
+            home=str(run.source_folder),
+            lease_file=f"{run.folder}/{LEASE_FILE}",
+            control_file=f"{attempt.folder}/{CONTROL_FILE}",
+        )
+
+    def _start(self, attempt: Attempt, gpus: list[list[str]] | None) -> None:
+        launch, nodes = self._launch(attempt), self._nodes(attempt)
+        if self._cluster.storage:
+            with suppress(OSError):  # the host meets the same error, and reports it
+                attempt.folder.mkdir(parents=True, exist_ok=True)
+                link_outputs(attempt, launch["output_dir"])
+        self._live[attempt.name] = Testimony(attempt, len(nodes))
+        self._host_of[attempt.name] = host = self._own_host()
+        host.send({"launch": launch, "log": f"{attempt.folder}/{LOG_FILE}", "nodes": nodes, "gpus": gpus})
+
+    def _gpus(self) -> GpuShelf:
+        self._shelf = self._shelf or GpuShelf(self._find_gpus())
+        return self._shelf
+
+    def _hand_out_gpus(self) -> None:
+        while self._awaiting_gpus and not self._in_doubt:  # an adopted job may hold some
+            attempt = next(iter(self._awaiting_gpus.values()))
+            gpus = self._gpus().lend(attempt.name, len(self._nodes(attempt)), attempt.job.gpus)
+            if gpus is None:
+                return
+            self._start(self._awaiting_gpus.pop(attempt.name), gpus)
+
+    def _hear(self, host: OwnHost | EarlierHost, message: Message) -> None:
+        name = message.get("attempt", "")
+        if name not in self._live:
+            return
+        if message["kind"] == "accepted":
+            self._in_doubt.discard(name)
+            self._host_of[name] = host
+            self._facts.append(Accepted(name, name))
+            if message["gpus"]:
+                self._gpus().note(name, message["gpus"])
+        elif message["kind"] == "gone":
+            self._let_go(name, message.get("error", "its agent failed; see debug.log"), "platform-error")
+        else:
+            self._facts += self._live[name].hear(message)
+
+    async def _bury(self, host: OwnHost | EarlierHost) -> None:
+        """A host that was killed leaves its jobs unwatched, so they are ended before they are called gone."""
+        if isinstance(host, EarlierHost):
+            self._earlier.remove(host)
+        else:
+            self._host = None
+            host.close(idle=True)
+        if names := [name for name, owner in self._host_of.items() if owner is host]:
+            await asyncio.to_thread(end_jobs, set(names))
+            for name in names:
+                self._facts.append(Accepted(name, name))
+                self._let_go(name, "the process that hosted it has died", "lost")
+
+    def _settle_doubts(self) -> None:
+        for name in self._in_doubt:
+            if self._live[name].attempt.id is None:
+                del self._live[name]
+                self._facts.append(Deferred(name, "its runner died before starting it"))
+            else:
+                self._let_go(name, "no record of it is left", "lost")
+        self._in_doubt.clear()
+
+    def _let_go(self, name: str, detail: str, kind: EndingKind) -> None:
+        """`detail` and `kind` apply only if it left no exit records."""
+        testimony = self._live.pop(name)
+        self._host_of.pop(name, None)
+        self._facts.append(testimony.gone(Ending() if testimony.finished else Ending(kind, detail=detail)))
+        if self._shelf:
+            self._shelf.take_back(name)

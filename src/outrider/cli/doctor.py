@@ -1,0 +1,75 @@
+"""`outrider doctor`."""
+
+import asyncio
+import os
+import tempfile
+from pathlib import Path
+
+import click
+
+from outrider import spec
+from outrider.backends import load_backend
+from outrider.cli import options
+from outrider.model.backend import Checkup
+from outrider.model.errors import EXIT_FAILED, OutriderError
+from outrider.model.places import state_folder
+from outrider.model.plan import Cluster
+
+_COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
+
+
+@click.command()
+@click.argument("scenario", required=False, type=click.Path(path_type=Path))
+@options.cluster
+@click.pass_context
+def doctor(ctx: click.Context, scenario: Path | None, cluster: str | None) -> None:
+    """Check this machine and a cluster, or the clusters of SCENARIO, and say how to mend what is wrong."""
+    if scenario:
+        from outrider.runner.clusters import list_nodes
+
+        clusters = list(spec.load(scenario, cluster=cluster, list_nodes=list_nodes).plan.clusters.values())
+    else:
+        clusters = [spec.load_config().cluster(cluster)]
+    here = [
+        _check_folder("working directory", Path.cwd(), "keep runs elsewhere with --out"),
+        _check_folder("state folder", state_folder(), "set OUTRIDER_STATE_DIR to a folder that you can write to"),
+    ]
+    healthy = _show("This machine", here)
+    for each in clusters:
+        healthy &= _show(f"Cluster {each.name} ({each.backend})", asyncio.run(_examine(each)))
+    ctx.exit(0 if healthy else EXIT_FAILED)
+
+
+def _check_folder(subject: str, folder: Path, fix: str) -> Checkup:
+    """A run is won by a hard link, and an attempt by a symbolic one."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".outrider-doctor-") as trial:
+            Path(trial, "file").touch()
+            os.link(Path(trial, "file"), Path(trial, "hard"))
+            os.symlink("file", Path(trial, "symbolic"))
+    except OSError as error:
+        return Checkup(subject, "problem", f"cannot make files and links in {folder}: {error.strerror}", fix)
+    return Checkup(subject, "ok", str(folder))
+
+
+async def _examine(cluster: Cluster) -> list[Checkup]:
+    try:
+        backend = load_backend(cluster, os.environ)
+        try:
+            return await backend.doctor()
+        finally:
+            await backend.close()
+    except OutriderError as error:
+        return [Checkup("back end", "problem", str(error))]
+
+
+def _show(title: str, checkups: list[Checkup]) -> bool:
+    click.secho(title, bold=True)
+    for checkup in checkups:
+        click.echo(
+            f"  {click.style(f'{checkup.status:8}', _COLOURS[checkup.status])}{checkup.subject}: {checkup.detail}"
+        )
+        if checkup.fix:
+            click.echo(f"          fix: {checkup.fix}")
+    return all(checkup.status != "problem" for checkup in checkups)

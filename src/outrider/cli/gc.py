@@ -1,0 +1,44 @@
+"""`outrider gc`."""
+
+import os
+
+import click
+
+from outrider import spec
+from outrider.cli import options
+from outrider.model.errors import EXIT_INFRA
+from outrider.runner import strays
+from outrider.runner.reclaim import abandoned_jobs
+
+
+@click.command()
+@options.cluster
+@click.option("--cancel", is_flag=True, help="Cancel the jobs that are listed.")
+@click.pass_context
+def gc(ctx: click.Context, cluster: str | None, cancel: bool) -> None:
+    """List your jobs whose run is dead. It never touches a job that Outrider did not submit or track.
+
+    It asks the given cluster, and the clusters of every run of yours that died unfinished.
+    """
+    config = spec.load_config()
+    found = strays.search([config.cluster(cluster)])
+    tracked = abandoned_jobs(config.pools.values(), config.clusters.values(), os.environ, stop=cancel)
+    for stray in found.strays:
+        click.echo(f"{stray.cluster.name}  {stray.job.id}  {stray.job.phase}  {stray.why}")
+    for job in tracked:
+        click.echo(f"{job.backend}  {job.id}  tracked in pool {job.pool} by {job.holder}, which is dead")
+    for stray in found.undecidable:
+        click.echo(f"left alone: {stray.cluster.name} {stray.job.id}; {stray.why}", err=True)
+    for problem in found.problems:
+        click.echo(f"outrider: {problem}", err=True)
+
+    count = len(found.strays) + len(tracked)
+    jobs = f"{count:,} job{'s' * (count != 1)}"
+    if not count:
+        click.echo("Found no job of a dead run.")
+    elif cancel:
+        strays.stop(found.strays)
+        click.echo(f"Cancelled {jobs}.")
+    else:
+        click.echo(f"{jobs} of dead runs. `outrider gc --cancel` cancels them; `outrider resume DIR` adopts a run's.")
+    ctx.exit(EXIT_INFRA if found.unreachable else 0)

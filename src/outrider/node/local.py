@@ -1,0 +1,131 @@
+"""The host of the local back end: one process that runs every job's agents as threads, and outlives the runner.
+
+Orders come as JSON lines on standard input. Messages go to standard output for the runner that started it, and to
+an events file for any later one. Once its input closes, it takes no more work and ends with its last job.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+
+from .agent import Agent
+from .board import Board
+from .files import write_all
+from .launch import Launch, Place
+from .outbox import Outbox
+from .serve import TICK
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+ALIVE_INTERVAL = 2.0
+
+
+class Host(Outbox):
+    def __init__(self, events: int) -> None:
+        self._events = events
+        self._environ = dict(os.environ)
+        self._sending = threading.Lock()
+        self._agents: dict[str, list[Agent]] = {}
+        self.closed = False
+
+    def send(self, message: dict[str, Any]) -> None:
+        line = json.dumps(message).encode() + b"\n"
+        with self._sending:
+            for descriptor in (self._events, 1):
+                with suppress(OSError):
+                    write_all(descriptor, line)
+
+    def obey(self, order: dict[str, Any]) -> None:
+        if "stop" in order:
+            for agent in self._agents.get(order["stop"], ()):
+                agent.watch.stop_on_request(order["reason"])
+        else:
+            self._start(Launch(order["launch"]), order["log"], order["nodes"], order["gpus"])
+
+    def pass_on_sigterm(self, *_: object) -> None:
+        for agent in self._all_agents():
+            agent.sigterm_pending = True
+
+    def watch_until_idle(self) -> None:
+        told = time.monotonic()
+        while self._agents or not self.closed:
+            time.sleep(TICK)
+            for agent in self._all_agents():
+                agent.tick()
+            if self.closed and time.monotonic() - told > ALIVE_INTERVAL:  # for a runner that cannot see our pid
+                told = time.monotonic()
+                self.send({"kind": "alive"})
+
+    def _all_agents(self) -> list[Agent]:
+        return [agent for agents in list(self._agents.values()) for agent in agents]
+
+    def _start(self, launch: Launch, log_path: str, nodes: list[str], gpus: list[list[str]] | None) -> None:
+        self.send({"attempt": launch.name, "kind": "accepted", "gpus": gpus})
+        try:
+            log = _open_log(log_path)
+        except OSError as error:
+            self.send({"attempt": launch.name, "kind": "gone", "error": str(error)})
+            return
+        board = Board() if len(nodes) > 1 else None
+        agents = self._agents[launch.name] = []
+        for rank, node in enumerate(nodes):
+            environ = self._environ if gpus is None else {**self._environ, "CUDA_VISIBLE_DEVICES": ",".join(gpus[rank])}
+            agents.append(Agent(launch, Place(node=node, environ=environ, rank=rank, board=board, output=log), self))
+        threading.Thread(target=self._escort, args=(launch.name, log), daemon=True).start()
+
+    def _escort(self, name: str, log: int) -> None:
+        first, *others = self._agents[name]
+        threads = [threading.Thread(target=agent.run, daemon=True) for agent in others]
+        try:
+            for thread in threads:
+                thread.start()
+            first.run()
+            for thread in threads:
+                thread.join()
+        finally:
+            os.close(log)
+            self.send({"attempt": name, "kind": "gone"})
+            del self._agents[name]
+
+
+def _open_log(path: str) -> int:
+    attempt_folder = os.path.dirname(path)
+    for folder in (os.path.dirname(attempt_folder), attempt_folder):
+        with suppress(FileExistsError):
+            os.mkdir(folder)
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+
+
+def _raise_open_file_limit() -> None:
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft < 4096:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (4096 if hard < 0 else min(4096, hard), hard))
+
+
+def main(events_path: str) -> None:
+    _raise_open_file_limit()
+    host = Host(os.open(events_path, os.O_WRONLY | os.O_APPEND))
+    signal.signal(signal.SIGTERM, host.pass_on_sigterm)
+    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):  # jobs would inherit a shell's SIG_IGN
+        signal.signal(number, lambda *_: None)
+    watcher = threading.Thread(target=host.watch_until_idle)
+    watcher.start()
+    try:
+        for line in sys.stdin.buffer:
+            if line.endswith(b"\n"):  # the runner may have died halfway through one
+                host.obey(json.loads(line))
+    finally:
+        host.closed = True
+        host.send({"kind": "closed"})
+    watcher.join()

@@ -1,0 +1,78 @@
+"""From a plan to its back ends, and the checks that come before the first submit."""
+
+import asyncio
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from outrider.backends import load_backend
+from outrider.model.backend import OPTIONAL_CLUSTER_KEYS, OPTIONAL_JOB_KEYS, Attempt, Backend, RunContext
+from outrider.model.errors import InputError
+from outrider.model.plan import Cluster, Job, Plan
+from outrider.model.records import Planned
+from outrider.model.state import AttemptState, RunState
+
+
+def load_backends(plan: Plan, environ: Mapping[str, str]) -> dict[str, Backend]:
+    return {name: load_backend(cluster, environ) for name, cluster in plan.clusters.items()}
+
+
+def check_plan(plan: Plan, environ: Mapping[str, str]) -> dict[str, Backend]:
+    """Refuse what a back end cannot do. Contacts no cluster."""
+    backends = load_backends(plan, environ)
+    lacking = {name: [key for key in OPTIONAL_JOB_KEYS if key not in each.features] for name, each in backends.items()}
+    for name, backend in backends.items():
+        for key in OPTIONAL_CLUSTER_KEYS:
+            if key not in backend.features and getattr(backend.cluster, key):
+                raise _refusal(plan, f"cluster `{name}`", _lacks(backend, key))
+    for job in plan.jobs:
+        backend = backends[job.cluster]
+        for key in lacking[job.cluster]:
+            if getattr(job, key):
+                raise _refusal(plan, f"job `{job.name}`", _lacks(backend, key))
+        try:
+            backend.check(job)
+        except InputError as error:
+            raise _refusal(plan, "" if job.name in str(error) else f"job `{job.name}`", str(error)) from None
+    return backends
+
+
+def list_nodes(cluster: Cluster, job: Job) -> list[str]:
+    async def ask() -> list[str]:
+        backend = load_backend(cluster, os.environ)
+        try:
+            return await backend.nodes(job)
+        finally:
+            await backend.close()
+
+    return asyncio.run(ask())
+
+
+def context_of(state: RunState, folder: Path) -> RunContext:
+    return RunContext(state.run_id, folder, Path(state.plan.source.folder), state.plan.lease)
+
+
+def attempt_of(state: RunState, folder: Path, attempt: AttemptState, avoid: tuple[str, ...] | None = None) -> Attempt:
+    job = state.jobs[attempt.job]
+    avoid = attempt.avoid if avoid is None else avoid
+    return Attempt(
+        attempt.name, job.job, attempt.number, folder / attempt.folder, job.time_limit_of(attempt), avoid, attempt.id
+    )
+
+
+def describe(plan: Plan, environ: Mapping[str, str], folder: Path, run_id: str) -> Sequence[str]:
+    """For a dry run: what each cluster would be sent as the jobs' first attempts."""
+    state = RunState(Planned(run_id, plan), 0.0)
+    attempts = [attempt_of(state, folder, state.next_attempt(job, 0.0)) for job in state.jobs.values()]
+    return [
+        backend.session(context_of(state, folder)).describe([each for each in attempts if each.job.cluster == name])
+        for name, backend in check_plan(plan, environ).items()
+    ]
+
+
+def _lacks(backend: Backend, key: str) -> str:
+    return f"the {backend.cluster.backend} back end does not support `{key}`; remove it, or choose another --cluster"
+
+
+def _refusal(plan: Plan, where: str, why: str) -> InputError:
+    return InputError(": ".join(part for part in (plan.source.path, where, why) if part))

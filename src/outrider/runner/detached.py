@@ -1,0 +1,58 @@
+"""`--detach`: handing a run to a process that has no terminal."""
+
+import asyncio
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from outrider.model.errors import EXIT_BAD_INPUT, InfraError, InputError, OutriderError
+from outrider.runner import opening
+from outrider.runner.debuglog import DEBUG_LOG
+from outrider.runner.loop import Runner
+from outrider.runner.tenure import Tenure, python_module
+
+_OPEN = b"open\n"
+
+
+def hand_over(tenure: Tenure) -> None:
+    """Return once the new owner has reached its clusters. If it cannot, raise its error here."""
+    tenure.close()
+    with (tenure.folder / DEBUG_LOG).open("ab") as errors:
+        process = subprocess.Popen(
+            [*python_module(__name__), tenure.folder],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            env=tenure.environ,
+            start_new_session=True,
+        )
+    assert process.stdout
+    with process.stdout as answer:
+        if (first_line := answer.readline()) != _OPEN:
+            message = (first_line + answer.read()).decode(errors="replace").strip()
+            kind = InputError if process.wait() == EXIT_BAD_INPUT else InfraError
+            raise kind(message or f"the detached runner died; see {tenure.folder / DEBUG_LOG}")
+
+
+def _serve(folder: Path) -> None:
+    def report_open() -> None:
+        _tell(_OPEN)
+        os.dup2(2, 1)  # from here on, errors go to the debug log
+
+    try:
+        with opening.resume(folder) as tenure:
+            asyncio.run(Runner(tenure).run(report_open))
+    except OutriderError as error:
+        _tell(f"{error}\n".encode(errors="replace"))
+        sys.exit(error.exit_code)
+
+
+def _tell(text: bytes) -> None:
+    with suppress(OSError):
+        os.write(1, text)
+
+
+if __name__ == "__main__":
+    _serve(Path(sys.argv[1]))

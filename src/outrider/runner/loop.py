@@ -1,0 +1,242 @@
+"""The asyncio loop: events go to the core, its entries to the journal, and then its commands to the world."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Protocol, assert_never
+
+from outrider import reports
+from outrider.core import Core
+from outrider.model import steps
+from outrider.model.backend import Attempt
+from outrider.model.errors import InputError
+from outrider.model.facts import Accepted
+from outrider.model.records import Entry, Halting, Judged, Judgement
+from outrider.model.steps import Command, Event
+from outrider.runner.channel import Channel
+from outrider.runner.clusters import attempt_of, context_of, load_backends
+from outrider.runner.debuglog import logging_to
+from outrider.runner.tenure import CANCEL_FILE, Tenure
+
+if TYPE_CHECKING:
+    from outrider.runner.slots import Slots
+
+log = logging.getLogger("outrider.runner")
+
+_HOUSEKEEPING_INTERVAL = 0.25
+_JUDGES = 2  # each reads a log, which may be gigabytes
+
+
+class View(Protocol):
+    def on_entry(self, entry: Entry) -> None: ...
+    def refresh(self) -> None: ...
+    def warn(self, text: str) -> None: ...
+
+
+class Runner:
+    """Drives one run for as long as `tenure` owns it. `first` are events for the core to see before it acts."""
+
+    def __init__(self, tenure: Tenure, view: View | None = None, first: Iterable[Event] = ()) -> None:
+        self._tenure = tenure
+        self._state = tenure.state
+        self._view = view
+        self._events: deque[Event] = deque(first)
+        self._warnings: deque[str] = deque()
+        self._wake_from_any_thread: Callable[[], object] = lambda: None
+        self._woken = asyncio.Event()
+        self._judges = asyncio.Semaphore(_JUDGES)
+        self._after_sync: list[Command] = []
+
+        run = context_of(self._state, tenure.folder)
+        self._backends = load_backends(self._state.plan, tenure.environ)
+        self._channels = {
+            name: Channel(name, backend.session(run), run.lease, self._hear) for name, backend in self._backends.items()
+        }
+        self._slots: Slots | None = None
+        if self._state.plan.pools:
+            from outrider.runner import slots
+
+            self._slots = slots.Slots(self._state.plan, run, tenure.environ, self.post)
+
+    def post(self, event: Event) -> None:
+        """Safe from any thread, at any time."""
+        self._events.append(event)
+        with suppress(RuntimeError):  # the loop has closed
+            self._wake_from_any_thread()
+
+    async def run(self, on_open: Callable[[], None] = lambda: None) -> None:
+        """Return when the run is at rest. An `InputError` comes only before `on_open`, and so before any submit."""
+        loop = asyncio.get_running_loop()
+        self._wake_from_any_thread = lambda: loop.call_soon_threadsafe(self._woken.set)
+        with logging_to(self._tenure.folder, self._warnings.append):
+            try:
+                await self._open()
+                on_open()
+                await self._serve()
+            except InputError:
+                self._tenure.discard_if_untouched()
+                raise
+            except Exception:
+                log.debug("the runner stops", exc_info=True)
+                raise
+            finally:
+                await self._close()
+
+    async def _open(self) -> None:
+        state = self._state
+        log.debug("run %s: %d jobs, %d live attempts", state.run_id, len(state.jobs), len(state.live))
+        if self._slots and not state.attempts and not self._events:
+            await asyncio.to_thread(self._slots.check)
+        adopted = [self._attempt(name) for name in state.live]
+        for name, channel in self._channels.items():
+            await channel.open([attempt for attempt in adopted if attempt.job.cluster == name])
+        if self._slots:
+            for held in state.attempts.values():
+                if held.ending is None:
+                    self._slots.adopt(held.name, state.jobs[held.job].job, held.id)
+            self._slots.start()
+
+    async def _serve(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as self._tasks:
+                helpers = [self._tasks.create_task(channel.serve()) for channel in self._channels.values()]
+                helpers.append(self._tasks.create_task(self._keep_house()))
+                await self._decide()
+                self._sync()
+                for channel in self._channels.values():
+                    await channel.flush()
+                for task in helpers:
+                    task.cancel()
+        except ExceptionGroup as group:
+            error: Exception = group
+            while isinstance(error, ExceptionGroup):
+                error = error.exceptions[0]
+            raise error from None
+        try:
+            reports.write_all(self._state, self._tenure.folder)
+        except OSError as error:
+            log.warning("cannot write the reports: %s. Mend that, then run `outrider report`", error)
+
+    async def _decide(self) -> None:
+        loop = asyncio.get_running_loop()
+        core = Core(self._state, time.time(), {name: each.default_parallel for name, each in self._backends.items()})
+        self._look_for_cancel()
+        while True:
+            self._woken.clear()
+            events = [self._events.popleft() for _ in range(len(self._events))]
+            self._commit(*core.step(events, max(time.time(), self._state.updated)))
+            if core.at_rest:
+                return
+            alarm = core.next_alarm()
+            timer = None if alarm is None else loop.call_later(alarm - time.time(), self._woken.set)
+            await self._woken.wait()
+            if timer:
+                timer.cancel()
+
+    def _commit(self, entry: Entry, commands: list[Command]) -> None:
+        if entry.records:
+            self._tenure.journal.append(entry)
+        # Only a submit is worth a sync of its own. A forget waits for the next, and the rest is safe to repeat.
+        self._after_sync += (command for command in commands if isinstance(command, steps.Forget))
+        if any(isinstance(command, steps.Submit | steps.Cancel) for command in commands):
+            self._tenure.journal.sync()
+        for command in commands:
+            if not isinstance(command, steps.Forget):
+                self._carry_out(command)
+        if self._slots:
+            for record in entry.records:
+                if isinstance(record, Accepted):
+                    self._slots.bind(record.attempt, record.id)
+        if self._view and entry.records:
+            self._view.on_entry(entry)
+
+    def _sync(self) -> None:
+        self._tenure.journal.sync()
+        waiting, self._after_sync = self._after_sync, []
+        for command in waiting:
+            self._carry_out(command)
+
+    def _carry_out(self, command: Command) -> None:
+        match command:
+            case steps.RequestSlot():
+                assert self._slots
+                self._slots.request(command.attempt, self._state.jobs[command.job].job)
+            case steps.ReleaseSlot():
+                assert self._slots
+                self._slots.release(command.attempt)
+            case steps.Judge():
+                self._tasks.create_task(self._judge(command))
+            case _ if command.attempt in self._state.attempts:  # unless a later event of the same step withdrew it
+                self._call_cluster(command)
+
+    def _call_cluster(self, command: steps.Submit | steps.Cancel | steps.Avoid | steps.Forget) -> None:
+        attempt = self._attempt(command.attempt, command.nodes if isinstance(command, steps.Avoid) else None)
+        channel = self._channels[attempt.job.cluster]
+        match command:
+            case steps.Submit():
+                channel.submit(attempt)
+            case steps.Cancel():
+                channel.cancel(attempt, command.reason)
+            case steps.Avoid():
+                channel.avoid(attempt)
+            case steps.Forget():
+                channel.forget(attempt)
+            case _:
+                assert_never(command)
+
+    def _attempt(self, name: str, avoid: tuple[str, ...] | None = None) -> Attempt:
+        return attempt_of(self._state, self._tenure.folder, self._state.attempts[name], avoid)
+
+    def _hear(self, events: Iterable[Event]) -> None:
+        self._events.extend(events)
+        if self._events:
+            self._woken.set()
+
+    async def _judge(self, command: steps.Judge) -> None:
+        async with self._judges:
+            judgement = await asyncio.to_thread(self._diagnose, command)
+        log.debug("%s: %s", command.attempt, judgement)
+        self._hear([Judged(command.attempt, judgement)])
+
+    def _diagnose(self, command: steps.Judge) -> Judgement:
+        from outrider import diagnosis
+
+        attempt = self._state.attempts[command.attempt]
+        job, output = self._state.jobs[attempt.job].job, self._tenure.folder / attempt.log
+        if command.cut_short:
+            return diagnosis.measure(job, attempt, output)
+        return diagnosis.judge(job, attempt, output, self._state.plan.rules)
+
+    async def _keep_house(self) -> None:
+        while True:
+            await asyncio.sleep(_HOUSEKEEPING_INTERVAL)
+            self._sync()
+            self._look_for_cancel()
+            self._refresh()
+
+    def _look_for_cancel(self) -> None:
+        halting = self._state.halting
+        if (halting is None or halting.reason == "orphaned") and (self._tenure.folder / CANCEL_FILE).exists():
+            self._hear([Halting("cancel")])
+
+    def _refresh(self) -> None:
+        while self._warnings:
+            warning = self._warnings.popleft()
+            if self._view:
+                self._view.warn(warning)
+        if self._view:
+            self._view.refresh()
+
+    async def _close(self) -> None:
+        unsettled = {
+            self._state.jobs[each.job].job.cluster for each in self._state.attempts.values() if not each.ending
+        }
+        for name, channel in self._channels.items():
+            await channel.close(idle=name not in unsettled and not self._after_sync)
+            await self._backends[name].close()
+        if self._slots:
+            await asyncio.to_thread(self._slots.close)
+        self._refresh()

@@ -1,0 +1,155 @@
+"""The ways to become a run's owner: begin it, resume it, or open it again for `rerun`."""
+
+import logging
+import os
+import time
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from outrider import spec
+from outrider.journal import JournalError, has_journal, journal_size, read_state
+from outrider.model.errors import InputError, OutriderError
+from outrider.model.names import folder_name
+from outrider.model.plan import Cluster, Job, Outcome, Plan
+from outrider.model.records import Planned
+from outrider.model.state import RunState
+from outrider.runner.clusters import check_plan, list_nodes
+from outrider.runner.registry import register
+from outrider.runner.repeats import to_repeat
+from outrider.runner.tenure import Tenure
+
+log = logging.getLogger("outrider.runner")
+
+RUNS_FOLDER = "outrider-runs"
+
+
+def new_run_id() -> str:
+    return os.urandom(5).hex()
+
+
+def default_folder(plan: Plan, run_id: str) -> Path:
+    """Under the working directory, which on a cluster is more likely than any other to be shared with the nodes."""
+    return Path.cwd() / RUNS_FOLDER / f"{folder_name(plan.name)}-{time.strftime('%Y%m%d-%H%M%S')}-{run_id[:4]}"
+
+
+def begin(loaded: spec.Loaded, out: Path | None, *, detached: bool = False) -> Tenure:
+    """Start a run, or take up the one that `out` holds if it is of the same scenario, even a finished one."""
+    plan, environ, run_id = loaded.plan, {**os.environ, **loaded.secrets}, new_run_id()
+    check_plan(plan, environ)
+    folder = out.resolve() if out else default_folder(plan, run_id)
+    if has_journal(folder):
+        _check_same_scenario(folder, plan)
+    else:
+        _make_folder(folder, default=out is None)
+    tenure = Tenure(folder, environ)
+    try:
+        if tenure.journal.state is None:
+            tenure.plan(Planned(run_id, plan, passed_env=_passed_names(plan, environ), detached=detached))
+        else:
+            _check_same_scenario(folder, plan, tenure.state)  # another process may have planned it just now
+            _warn_of_missing_variables(tenure)
+    except BaseException:
+        tenure.close()
+        raise
+    register(folder)
+    return tenure
+
+
+def resume(folder: Path) -> Tenure:
+    environ = dict(os.environ)
+    tenure = Tenure(folder, environ)
+    try:
+        plan = tenure.state.plan
+        if any(job.workspace and job.workspace.credentials_env for job in plan.jobs):
+            with suppress(OutriderError):  # the journal holds no credentials, but the scenario may still
+                environ.update(_reload(plan, ()).secrets)
+        _warn_of_missing_variables(tenure)
+    except BaseException:
+        tenure.close()
+        raise
+    return tenure
+
+
+def rerun(folder: Path, only: Collection[Outcome], patterns: Sequence[str], overrides: Sequence[str]) -> Tenure | None:
+    """None if there is nothing to repeat."""
+    size, state = journal_size(folder), read_state(folder)
+    if state.exit_code is None:
+        raise InputError(f"the run in {folder} is not over; `outrider wait`, `resume` or `cancel` it first")
+    loaded = _reload(state.plan, overrides)
+    plan, environ = loaded.plan, {**os.environ, **loaded.secrets}
+    check_plan(plan, environ)
+    again, dropped = to_repeat(state, plan, only, patterns)
+    if not again and not dropped and all(job.name in state.jobs for job in plan.jobs):
+        return None
+    tenure = Tenure(folder, environ)
+    try:
+        if tenure.journal.segment != size[0] + 1:
+            raise InputError(f"another process has just changed the run in {folder}; look at it, then try again")
+        tenure.plan(Planned(state.run_id, plan, again, dropped, _passed_names(plan, environ)))
+    except BaseException:
+        tenure.close()
+        raise
+    register(folder)
+    return tenure
+
+
+def _reload(plan: Plan, overrides: Sequence[str]) -> spec.Loaded:
+    source = plan.source
+    if source.path is None:
+        if overrides:
+            raise InputError("--set needs a scenario file, and this run came from a command line or from Python")
+        return spec.Loaded(plan, {})
+
+    def same_nodes(cluster: Cluster, job: Job) -> list[str]:
+        return list(plan.surveys.get(job.group) or list_nodes(cluster, job))
+
+    return spec.load(
+        Path(source.path),
+        cluster=source.cluster,
+        overrides=(*source.overrides, *overrides),
+        patterns=source.patterns,
+        list_nodes=same_nodes,
+    )
+
+
+def _make_folder(folder: Path, *, default: bool) -> None:
+    if any((folder / name).exists() for name in ("jobs", "results.json", "junit.xml", "report.html")):
+        raise InputError(f"{folder} holds files that a run would overwrite; give --out a new folder")
+    try:
+        str(folder).encode()
+        folder.mkdir(parents=True, exist_ok=True)
+        if default and not (folder.parent / ".gitignore").exists():
+            (folder.parent / ".gitignore").write_text("*\n")
+    except (OSError, UnicodeError) as error:
+        why = getattr(error, "strerror", None) or "its path is not valid UTF-8"
+        raise InputError(f"cannot make the run folder {folder}: {why}; choose another with --out") from None
+
+
+def _check_same_scenario(folder: Path, plan: Plan, state: RunState | None = None) -> None:
+    try:
+        earlier = (state or read_state(folder)).plan
+    except JournalError:
+        raise
+    except InputError:
+        return  # its runner died before the plan was written
+    if _essence(earlier) != _essence(plan):
+        raise InputError(
+            f"{folder} holds a run of a different scenario, or of this one before it changed. "
+            f"Give --out a new folder, or use `outrider resume {folder}` or `outrider rerun {folder}`"
+        )
+
+
+def _essence(plan: Plan) -> bytes:
+    return msgspec.json.encode((plan.name, plan.jobs, plan.clusters, plan.pools, plan.rules), order="deterministic")
+
+
+def _passed_names(plan: Plan, environ: Mapping[str, str]) -> tuple[str, ...]:
+    return tuple(sorted({name for job in plan.jobs for name in job.pass_env if name in environ}))
+
+
+def _warn_of_missing_variables(tenure: Tenure) -> None:
+    if tenure.state.exit_code is None and (missing := [n for n in tenure.state.passed_env if n not in tenure.environ]):
+        log.warning("these variables were set when the run began, and new jobs will lack them: %s", ", ".join(missing))

@@ -1,0 +1,44 @@
+"""Acting on a run that another process may own."""
+
+import asyncio
+import time
+from pathlib import Path
+
+from outrider.journal import OwnedError, live_owner, read_state
+from outrider.model.errors import InfraError
+from outrider.model.records import Halting
+from outrider.model.state import RunState
+from outrider.runner import opening
+from outrider.runner.loop import Runner
+from outrider.runner.tenure import CANCEL_FILE
+
+_LOOK_INTERVAL = 0.1
+
+
+def wait_for_owner(folder: Path, timeout: float | None = None) -> RunState:
+    """The run as it stands once nobody owns it, or at the time-out."""
+    give_up = time.monotonic() + (float("inf") if timeout is None else timeout)
+    pause = _LOOK_INTERVAL
+    while live_owner(folder) and time.monotonic() < give_up:
+        time.sleep(pause)
+        pause = min(pause * 1.02, 2.0)
+    return read_state(folder)
+
+
+def cancel(folder: Path) -> RunState:
+    """Ask the owner, or be the owner if there is none. Returns once the run is over."""
+    state = read_state(folder)
+    if state.exit_code is None:
+        try:
+            (folder / CANCEL_FILE).touch()
+        except OSError as error:
+            raise InfraError(f"cannot ask the run to stop: {error.strerror}: {folder / CANCEL_FILE}") from None
+        state = wait_for_owner(folder)
+    while state.exit_code is None:
+        try:
+            with opening.resume(folder) as tenure:
+                asyncio.run(Runner(tenure, first=[Halting("cancel")]).run())
+                state = tenure.state
+        except OwnedError:
+            state = wait_for_owner(folder)
+    return state
