@@ -50,7 +50,7 @@ SLURM = """
     ntasks_per_node = 4
     monitor_interval = 20
     extra_srun_args = "--reservation burn-in --cpu-bind=none -l -Z"
-    extra_sbatch_args = ["--qos=low", "--exclusive", "-C 'a&b'", "--time=5"]
+    extra_sbatch_args = ["--qos=low", "--exclusive", "-C 'a&b'", "--time=5", "--job-name x"]
     global_env_vars = { NCCL_DEBUG = "WARN", NCCL_TOPO_FILE = "/etc/topo.xml" }
     [[partitions]]
     name = "batch"
@@ -162,7 +162,7 @@ def test_an_nccl_test_on_a_slurm_system():
         "srun": {"cpu-bind": "cores", "label": True, "mpi": "pmi2", "no-container-mount-home": True},
     }
     assert result.plan.clusters["big"].poll_interval == 20
-    for lost in ("`-Z`", "`--time=5`; use the job key `time_limit`", "`install_path`"):
+    for lost in ("`-Z`", "`--job-name x`", "`--time=5`; use the job key `time_limit`", "`install_path`"):
         assert lost in result.notes
 
 

@@ -63,7 +63,7 @@ def test_precedence_of_the_cluster(plan, refusal, monkeypatch, caplog):
     assert spec.load_config().cluster(None).name == "local"
     monkeypatch.setenv("OUTRIDER_CLUSTER", "ray")
     assert clusters() == ["ray", "sagemaker"]
-    assert spec.load_config().cluster(None).name == "ray"
+    assert spec.load_config().cluster(None).name == plan(ONE_JOB).source.cluster == "ray"
     assert clusters(cluster="local") == ["local", "sagemaker"]
     assert "does not move jobs that name their own cluster: `own`" in caplog.text
     assert clusters(overrides=["cluster=local"]) == ["local", "local"]

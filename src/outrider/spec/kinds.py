@@ -55,7 +55,7 @@ def mismatch(place: Place, wanted: str, value: object, advice: str = "") -> Inpu
 
 
 def entries(value: Any, place: Place) -> Iterable[tuple[str, Any]]:
-    if not isinstance(value, Mapping):
+    if not isinstance(value, dict | Mapping):
         doubled = isinstance(value, list) and value and isinstance(value[0], Mapping)
         raise mismatch(place, "a table", value, "write [single brackets], not [[double]]" if doubled else "")
     for key, item in value.items():

@@ -1,10 +1,12 @@
 """From a scenario to a `Plan`: read, override, merge, expand, select, check."""
 
+import gc
 import json
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -33,6 +35,19 @@ class Loaded:
     secrets: dict[str, str] = field(repr=False)  # variables to add to the runner's environment
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Loading makes many objects and no garbage, and with many tables the collector took a third of the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_collector_paused()
 def load(
     path: Path,
     *,
@@ -52,6 +67,7 @@ def load(
     return _load(_with_defaults(document, path.stem, detached), place, source, list_nodes)
 
 
+@_collector_paused()
 def load_tables(
     document: dict[str, Any],
     *,
@@ -150,4 +166,5 @@ def _storable(source: Source, workspaces: Mapping[str, Workspace], secrets: Mapp
     for name, workspace in workspaces.items():
         if stripped and workspace.credentials_env in secrets:
             overrides.append(f"workspaces={{{json.dumps(name)}.credentials_env='{workspace.credentials_env}'}}")
-    return Source(source.folder, source.path, source.cluster, tuple(overrides), source.patterns)
+    cluster = source.cluster or os.environ.get(CLUSTER_VARIABLE) or None  # `rerun` may run in another shell
+    return Source(source.folder, source.path, cluster, tuple(overrides), source.patterns)

@@ -90,5 +90,6 @@ def _check_job_names(scenario: Section, change: Section, place: Place) -> None:
 
 
 def without_credentials(override: str) -> str:
-    """For the journal. Only a workspace's are taken out; any other value is in the plan as it was written."""
-    return _CREDENTIALS.sub(r"\1", override) if split(override)[0][0] == "workspaces" else override
+    """For the journal. Only those of a workspace's `git` are taken out; other values are in the plan anyway."""
+    path, _ = split(override)
+    return _CREDENTIALS.sub(r"\1", override) if path[0] == "workspaces" and path[2:] in ([], ["git"]) else override

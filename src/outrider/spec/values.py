@@ -28,7 +28,7 @@ _SIGNALS = [f"SIG{name}" for name in ("USR1", "USR2", "TERM", "INT", "HUP", "QUI
 
 
 def any_text(value: Any, place: Place) -> str:
-    if isinstance(value, os.PathLike):
+    if not isinstance(value, str) and isinstance(value, os.PathLike):
         value = os.fspath(value)
     if not isinstance(value, str):
         raise mismatch(

@@ -32,9 +32,11 @@ _JOB_KEYS = {
     "nodelist": "hosts",
     "exclude": "exclude",
     "exclusive": "exclusive",
+    "chdir": "cwd",
     "container-image": "image",
     "container-mounts": "mounts",
 }
+_NOT_FOR_USERS = ("array", "error", "job-name", "open-mode", "output", "quiet", "requeue", "wait", "wrap")
 _ADVICE = {
     "install_path": "nothing is installed",
     "output_path": "give `outrider run` a folder with --out",
@@ -111,7 +113,7 @@ def slurm_options(fields: Fields, key: str, job: dict[str, Any]) -> dict[str, An
             word = _LONG_NAMES[word[:2]] + ("=" + word[2:] if word[2:] else "")
         name, equals, written = word.partition("=")
         value = written if equals else words.pop(0) if words and not words[0].startswith("-") else True
-        if not re.fullmatch("--[a-z][a-z0-9-]*", name):
+        if not re.fullmatch("--[a-z][a-z0-9-]+", name) or name[2:] in _NOT_FOR_USERS:
             fields.note(
                 f"not carried over from `{key}`: {quoted(word if value is True or equals else f'{word} {value}')}"
             )
@@ -131,7 +133,7 @@ def _as_job_value(option: str, value: str | bool) -> Any:
         return int(value)
     if option == "mem" and re.fullmatch("[1-9][0-9]*[KMGT]?", value):
         return value + "M" if value.isdigit() else value
-    return value if option in ("nodelist", "exclude") else None
+    return value if option in ("nodelist", "exclude", "chdir") else None
 
 
 def node_list(entry: Fields, system: System) -> dict[str, Any]:
