@@ -100,6 +100,8 @@ class Watch:
         """For a `StopReason` of the runner's, or "lease" from whoever keeps the lease in this agent's place."""
         if reason == "lease":
             self._end_lease()
+        elif reason == "peer":  # the runner has seen a rank end that could not say so itself
+            self._stop_after_peer()
         elif reason == "orphaned":
             self._stop_with_notice("asked", reason)
         else:
@@ -117,12 +119,8 @@ class Watch:
         with self._lock:
             failed = board.get(FAILED) if board else None  # first, so that a notice which came before it is seen
             self._share_notice()
-            if failed is None:
-                return
-            if self.notice is None:
-                self.stop("peer", _PEER_WAIT)
-            else:  # the peer was told to stop; this rank may still be saving
-                self.stop("peer", self.notice["deadline"] - time.time() if self.notice["deadline"] else SAVE_WAIT)
+            if failed is not None:
+                self._stop_after_peer()
 
     @property
     def stopping(self) -> bool:
@@ -142,6 +140,12 @@ class Watch:
             self._family.send(signal.SIGCONT)
         elif now >= self.kill_at:
             self._family.send(signal.SIGKILL)
+
+    def _stop_after_peer(self) -> None:
+        if self.notice is None:
+            self.stop("peer", _PEER_WAIT)
+        else:  # the peer was told to stop; this rank may still be saving
+            self.stop("peer", self.notice["deadline"] - time.time() if self.notice["deadline"] else SAVE_WAIT)
 
     def _stop_with_notice(self, reason: str, notice_reason: str) -> None:
         with self._lock:
