@@ -14,6 +14,7 @@ from outrider.model.plan import Frozen
 
 # scheme: (module, class, the extra that it needs, what its URL looks like)
 _SCHEMES = {
+    "kubernetes": ("kubernetes", "KubernetesStore", "kubernetes", "kubernetes://NAMESPACE"),
     "s3": ("s3", "S3Store", "sagemaker", "s3://BUCKET/PREFIX"),
 }
 

@@ -1,0 +1,51 @@
+"""How a call to the API server fails."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from outrider.model.errors import InfraError, InputError
+
+
+class ApiError(InfraError):
+    """The server answered with this status."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(f"Kubernetes answered {status}: {message}")
+        self.status, self.message = status, message
+
+    @property
+    def over_quota(self) -> bool:
+        return self.status == 403 and is_about_quota(self.message)
+
+    @property
+    def final(self) -> bool:
+        """Whether the same request would be refused again."""
+        return self.status in (400, 403, 404, 413, 422) and not self.over_quota
+
+
+class UnsentError(InfraError):
+    """The request cannot have reached the server."""
+
+
+class CredentialsError(UnsentError):
+    """There is nothing to sign the request with."""
+
+
+def is_about_quota(message: str) -> bool:
+    """A full quota is reported as "forbidden", like a missing permission, but passes with time."""
+    return "exceeded quota" in message or "status unknown for quota" in message
+
+
+@contextmanager
+def refusals_as_bad_input(fix: str) -> Iterator[None]:
+    """For a first contact, where a refusal means wrong settings and not a passing fault."""
+    try:
+        yield
+    except CredentialsError as error:
+        raise InputError(str(error)) from error
+    except ApiError as error:
+        if error.status == 401:
+            raise InputError(f"{error}; renew the credentials in your kubeconfig") from error
+        if error.final:
+            raise InputError(f"{error}; {fix}") from error
+        raise

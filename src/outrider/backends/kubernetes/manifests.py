@@ -1,0 +1,204 @@
+"""The objects of one attempt: a Job, and the ConfigMap, Secret and Service that it owns. All bear its name."""
+
+import base64
+import functools
+import json
+import math
+import os
+import posixpath
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from outrider.backends.common import bundle
+from outrider.backends.common.launches import bare_arguments, launch_for, passed_environment, stored_job_folder
+from outrider.backends.kubernetes import labels, placement
+from outrider.backends.kubernetes.options import Manifest, patched, read_options
+from outrider.backends.kubernetes.pods import grace_of, pod_spec, with_patches
+from outrider.backends.kubernetes.storage import Storage
+from outrider.model.backend import Attempt, RunContext
+from outrider.model.plan import Cluster
+from outrider.node.environment import job_environment, task_environment
+from outrider.node.kubernetes import GANG_KEY_VARIABLE, NODE_VARIABLE
+from outrider.node.launch import Launch, Place
+
+_AGENT_FOLDER = "/outrider/agent"
+_SIGNS_FOLDER = "/outrider/signs"
+_ARCHIVE = "node.zip"
+_ORDERS = "orders.json"
+
+OLD_PYTHON = "outrider: python3 is too old"
+_BOOTSTRAP = f"""import sys
+if sys.version_info < (3, 8):
+    open(sys.argv[1], "w").write("{OLD_PYTHON}")
+    sys.exit(127)
+sys.path.append("{_AGENT_FOLDER}/{_ARCHIVE}")
+from {bundle.PACKAGE}.kubernetes import main
+sys.exit(main("{_AGENT_FOLDER}/{_ORDERS}"))
+"""
+
+_KEPT_FOR = 7 * 24 * 3600  # how long a finished Job waits for a `resume` to fetch its log
+_AGENT_GOES_FIRST = 60.0  # when the lease ends; the Job's own deadline would delete the pods with their logs
+_PORTS = range(20000, 30000, 2)  # below both the node ports and the ephemeral ones
+
+_agent_archive = functools.cache(bundle.archive_text)
+
+
+class Blueprint:
+    def __init__(self, attempt: Attempt, run: RunContext, cluster: Cluster, environ: Mapping[str, str]) -> None:
+        self._attempt, self._run, self._cluster, self._environ = attempt, run, cluster, environ
+        self._job, self._name = attempt.job, attempt.name
+        self._options = read_options(attempt.job.native, f"job `{attempt.job.name}`")
+        self._storage = Storage(cluster)
+        self._labels = {labels.RUN: run.id, labels.USER: labels.user_label(environ)}
+        self._address = f"{attempt.name}-0.{attempt.name}" if attempt.job.nodes > 1 else "127.0.0.1"
+        # Gangs that use the host's network must not all pick the same port.
+        self._port = _PORTS[zlib.crc32(attempt.name.encode()) % len(_PORTS)]
+        self._termination_log = self._options.container.get("terminationMessagePath", "/dev/termination-log")
+
+    def job(self, barred: Sequence[str] = ()) -> Manifest:
+        """Of the nodes to avoid, those in `barred` are ruled out, and the others only disliked."""
+        job, run = self._job, self._run
+        spec: Manifest = {"backoffLimit": 0}
+        if job.nodes > 1:
+            # With a limit for the whole Job, one failed rank would delete the others, and their logs with them.
+            spec = {"completionMode": "Indexed", "completions": job.nodes, "parallelism": job.nodes}
+            spec["backoffLimitPerIndex"] = 0
+        if run.lease is not None:
+            spec["activeDeadlineSeconds"] = deadline(self._attempt, run.lease, 0.0)
+        spec.update(ttlSecondsAfterFinished=_KEPT_FOR, template=self._template(barred))
+        notes = {labels.JOB: job.name, labels.RUN_FOLDER: _text(run.folder), labels.RUN_HOST: os.uname().nodename}
+        manifest = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": self._name, "annotations": notes}}
+        return self._labelled(patched({**manifest, "spec": spec}, self._options.job))
+
+    def belongings(self, job_uid: str | None) -> dict[str, Manifest]:
+        """By resource. With no `job_uid` they are only to be shown, and leave out inherited values and the agent."""
+        parts: dict[str, Manifest] = {}
+        if self._job.nodes > 1:
+            spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {labels.JOB_NAME: self._name}}
+            parts["Service"] = {"spec": spec}
+        if self._job.pass_env:
+            passed = passed_environment(self._job, self._environ)
+            data = {name: _base64(value) if job_uid else "(inherited)" for name, value in passed.items()}
+            parts["Secret"] = {"immutable": True, "data": data}
+        if not self._job.bare:
+            archive = _agent_archive() if job_uid else "(the agent)"
+            parts["ConfigMap"] = {
+                "immutable": True,
+                "data": {_ORDERS: self._orders()},
+                "binaryData": {_ARCHIVE: archive},
+            }
+        owner = {"apiVersion": "batch/v1", "kind": "Job", "name": self._name, "uid": job_uid or "(the Job's)"}
+        metadata = {"name": self._name, "ownerReferences": [owner]}
+        return {
+            f"{kind.lower()}s": self._labelled({"apiVersion": "v1", "kind": kind, "metadata": metadata, **fields})
+            for kind, fields in parts.items()
+        }
+
+    def _labelled(self, manifest: Manifest) -> Manifest:
+        return {**manifest, "metadata": patched(manifest["metadata"], {"labels": self._labels})}
+
+    def _template(self, barred: Sequence[str]) -> Manifest:
+        job, options = self._job, self._options
+        folders = [self._launch["output_dir"], self._launch["checkpoint_dir"]] if job.bare else []
+        spec = pod_spec(job, options, self._storage, folders)
+        container = spec["containers"][0]
+        container.update(self._bare_command() if job.bare else self._agent_command())
+        if secrets := [*options.secrets, *([self._name] if job.pass_env else [])]:
+            container["envFrom"] = [{"secretRef": {"name": name}} for name in secrets]
+        notes = {labels.JOB: job.name}
+        if not job.bare:
+            notes.update({labels.LEASE: "0", labels.CONTROL: "{}"})
+            self._mount_agent(spec)
+        if job.nodes > 1:
+            apart = {
+                "labelSelector": {"matchLabels": {labels.JOB_NAME: self._name}},
+                "topologyKey": "kubernetes.io/hostname",
+            }
+            spec.update(subdomain=self._name, affinity={"podAntiAffinity": {placement.REQUIRED: [apart]}})
+        spec = with_patches(spec, options)
+        disliked = [] if job.pinned else [node for node in self._attempt.avoid if node not in barred]
+        placement.confine(spec, job.hosts, [*job.exclude, *barred], disliked)
+        return self._labelled({"metadata": patched({"annotations": notes}, options.pod["metadata"]), "spec": spec})
+
+    def _mount_agent(self, spec: Manifest) -> None:
+        signs = [
+            {"path": path, "fieldRef": {"fieldPath": f"metadata.annotations['{annotation}']"}}
+            for path, annotation in (("lease", labels.LEASE), ("control", labels.CONTROL))
+        ]
+        for name, folder, source in (
+            ("outrider-agent", _AGENT_FOLDER, {"configMap": {"name": self._name}}),
+            ("outrider-signs", _SIGNS_FOLDER, {"downwardAPI": {"items": signs}}),
+        ):
+            spec["volumes"].append({"name": name, **source})
+            spec["containers"][0]["volumeMounts"].append({"name": name, "mountPath": folder, "readOnly": True})
+
+    def _agent_command(self) -> Manifest:
+        env = [_from_pod(NODE_VARIABLE, "spec.nodeName")]
+        if self._job.nodes > 1:
+            env.append(_from_pod(GANG_KEY_VARIABLE, f"metadata.labels['{labels.JOB_UID}']"))
+        return {"command": ["python3", "-I", "-S", "-c", _BOOTSTRAP, self._termination_log], "env": env}
+
+    def _bare_command(self) -> Manifest:
+        """With no agent, the pod's own variables say what it would have."""
+        launch, place = Launch(self._launch), Place(node="", environ={}, address=self._address)
+        values = {
+            **job_environment(launch, place, self._port + 1, "/tmp/outrider-"),
+            **task_environment(launch, place, 0),
+        }
+        env = {name: {"name": name, "value": _literal(value)} for name, value in values.items()}
+        env[NODE_VARIABLE] = _from_pod(NODE_VARIABLE, "spec.nodeName")
+        for name in ("OUTRIDER_NODE_RANK", "PET_NODE_RANK", "RANK") if launch.nodes > 1 else ():
+            if name not in launch.env:
+                env[name] = _from_pod(name, f"metadata.annotations['{labels.RANK}']")
+        return {"command": [_literal(word) for word in bare_arguments(self._job)], "env": list(env.values())} | (
+            {"workingDir": self._job.cwd} if self._job.cwd else {}
+        )
+
+    def _orders(self) -> str:
+        orders = {"launch": self._launch, "grace": grace_of(self._options), "termination_log": self._termination_log}
+        return json.dumps({**orders, "hub": [self._address, self._port]} if self._job.nodes > 1 else orders)
+
+    @functools.cached_property
+    def _launch(self) -> dict[str, Any]:
+        job, root = self._job, self._storage.root
+        # Under the storage's root and not the run's folder, so that the next run finds it.
+        named = (
+            {"checkpoint_dir": posixpath.normpath(posixpath.join(root, job.checkpoint_dir))}
+            if job.checkpoint_dir
+            else {}
+        )
+        return launch_for(
+            self._attempt,
+            self._run,
+            self._cluster,
+            job_folder=stored_job_folder(root, self._attempt, self._run),
+            home=None,
+            run_folder=_text(self._run.folder),
+            lease_file=f"{_SIGNS_FOLDER}/lease",
+            control_file=f"{_SIGNS_FOLDER}/control",
+            send_files=[*job.junit, "**"],
+            **named,
+        )
+
+
+def deadline(attempt: Attempt, lease: float, age: float) -> int:
+    """`activeDeadlineSeconds` for a Job of this age. It alone ends a pod that is bare, or is still waiting."""
+    return math.ceil(age + lease + (0.0 if attempt.job.bare else min(lease, _AGENT_GOES_FIRST)))
+
+
+def _from_pod(variable: str, field: str) -> Manifest:
+    return {"name": variable, "valueFrom": {"fieldRef": {"fieldPath": field}}}
+
+
+def _literal(text: str) -> str:
+    """The kubelet expands `$(NAME)` and turns `$$` into `$`."""
+    return text.replace("$", "$$")
+
+
+def _text(path: os.PathLike[str]) -> str:
+    return os.fsencode(path).decode(errors="replace")
+
+
+def _base64(value: str) -> str:
+    return base64.b64encode(os.fsencode(value)).decode()

@@ -1,0 +1,84 @@
+"""One pod of an attempt, with what its latest state alone would not show."""
+
+from outrider.backends.kubernetes import causes
+from outrider.backends.kubernetes.objects import Pod
+from outrider.model.facts import Ending
+from outrider.model.plan import Job
+from outrider.node.watch import KILL_WAIT, SAVE_WAIT
+
+_OVERDUE = 30.0  # past its grace period, a deleted pod that is still there has no kubelet to end it
+
+
+class Member:
+    def __init__(self, pod: Pod, job: Job, lease: float | None) -> None:
+        self.pod = pod
+        self.start = causes.StartWatch(bare=job.bare)
+        self.evicted = False  # deleted by someone else before it had ended
+        self.dismissed = False  # deleted by us
+        self.vanished = False
+        self.fenced = False
+        self.log_home = False
+        self._bare = job.bare
+        # How long after it last heard from us the agent has ended the job.
+        self._fence = None if lease is None or job.bare else lease + KILL_WAIT + (SAVE_WAIT if job.resumable else 0.0)
+        self._deleted_at: float | None = None
+        self._silent_since: float | None = None
+        self._fresh = True
+
+    def see(self, pod: Pod, now: float, *, dismissing: bool) -> None:
+        if self.over and not self._fresh:
+            return  # the first account of its end is the true one
+        if pod.deleting and self._deleted_at is None:
+            self._deleted_at = now
+            self.dismissed = dismissing
+            self.evicted = not dismissing and (self._fresh or not self.done)
+        self.pod, self._fresh = pod, False
+        self.start.see(pod, now)
+        self.tick(now)
+
+    def vanish(self, *, dismissing: bool) -> None:
+        if not self.done and self._deleted_at is None:
+            self.dismissed, self.evicted = dismissing, not dismissing
+        self.vanished = True
+
+    def tick(self, now: float) -> None:
+        if self.over:
+            return
+        grace = self.pod.metadata.deletion_grace_period_seconds
+        overdue = self._deleted_at is not None and now > self._deleted_at + grace + _OVERDUE
+        if not (overdue or self.pod.out_of_touch):
+            self._silent_since = None
+            return
+        if self._silent_since is None:
+            self._silent_since = now
+        # With no lease to wait out, the best there is is that Kubernetes has given the pod up.
+        self.fenced = overdue if self._fence is None else now > self._silent_since + self._fence
+
+    @property
+    def ran(self) -> bool:
+        return bool(self.pod.main.running or self.pod.main.terminated)
+
+    @property
+    def over(self) -> bool:
+        """Whether it holds nothing and can do nothing."""
+        return self.pod.ended or self.vanished or self.fenced
+
+    @property
+    def done(self) -> bool:
+        """Whether our container has ended. A sidecar may live on."""
+        return self.over or self.pod.main.terminated is not None
+
+    @property
+    def failed(self) -> bool:
+        end = self.pod.main.terminated
+        return self.done and (self.evicted or end is None or end.exit_code != 0)
+
+    def ending(self, *, ended_undisturbed: bool) -> Ending | None:
+        """None where we ended it ourselves. Its agent may know that the job was over before a deletion came."""
+        if self.fenced or (self._silent_since is not None and not self.pod.main.terminated):
+            return causes.node_failure(self.pod, "stopped answering")
+        if self.dismissed:
+            return None
+        if ended_undisturbed and self.evicted:
+            return Ending("exited", self.pod.main.terminated.exit_code if self.pod.main.terminated else None)
+        return causes.ending_of(self.pod, evicted=self.evicted, bare=self._bare)

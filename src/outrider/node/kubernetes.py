@@ -1,0 +1,86 @@
+"""The entry point of a pod. Its log is the only way out, and two of its annotations, as files, the only way in."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from contextlib import suppress
+
+from .agent import Agent
+from .files import read_json
+from .launch import Launch, Place
+from .outbox import StreamOutbox
+from .serve import serve
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from .board import Board
+
+NODE_VARIABLE = "OUTRIDER_NODE"
+GANG_KEY_VARIABLE = "OUTRIDER_GANG_KEY"
+RANK_VARIABLE = "JOB_COMPLETION_INDEX"
+
+_LONGEST_LAST_WORDS = 4096  # the kubelet keeps no more
+
+
+class PodOutbox(StreamOutbox):
+    """Also leaves the exit record in the pod's status, which outlasts a log that is rotated or out of reach."""
+
+    def __init__(self, termination_log: str) -> None:
+        super().__init__()
+        self._termination_log = termination_log
+
+    def send(self, message: dict[str, Any]) -> None:
+        if message["kind"] == "exit":
+            with suppress(OSError), open(self._termination_log, "w") as file:
+                file.write(_shortened(message))
+        super().send(message)
+
+
+def _shortened(message: dict[str, Any]) -> str:
+    record = dict(message["exit"])
+    for bulky in ("tail", "metrics", "message"):
+        if len(json.dumps({**message, "exit": record})) > _LONGEST_LAST_WORDS:
+            record.pop(bulky, None)
+    return json.dumps({**message, "exit": record})
+
+
+def main(orders_file: str) -> int:
+    orders = read_json(orders_file)
+    launch, environ = Launch(orders["launch"]), dict(os.environ)
+    rank = int(environ[RANK_VARIABLE]) if launch.nodes > 1 else 0
+    address, port = orders.get("hub") or ("127.0.0.1", 0)
+
+    def on_sigterm(agent: Agent) -> None:
+        agent.watch.give_notice("terminated", time.time() + orders["grace"], [place.node])
+        _heed_termination(agent)
+
+    place = Place(
+        node=environ[NODE_VARIABLE],
+        environ=environ,
+        rank=rank,
+        address=address,
+        board=_board(rank, address, port, environ.pop(GANG_KEY_VARIABLE)) if launch.nodes > 1 else None,
+        on_sigterm=on_sigterm,
+    )
+    agent = Agent(launch, place, PodOutbox(orders["termination_log"]))
+    if place.board:
+        agent.watch.every(0.5, lambda: _heed_termination(agent))
+    return serve(agent)
+
+
+def _board(rank: int, address: str, port: int, key: str) -> Board:
+    from .hub import Hub, HubClient
+
+    return HubClient(address, port, key, rank) if rank else Hub(port, key)
+
+
+def _heed_termination(agent: Agent) -> None:
+    """Once any pod of the gang is being deleted, all stop: at its deadline if they can use the time, or else now."""
+    notice, launch = agent.watch.notice, agent.launch
+    if notice and notice["reason"] == "terminated":
+        can_use_time = launch.resumable or launch.notice_signal
+        agent.watch.stop("asked", notice["deadline"] - time.time() if can_use_time else 0.0)
