@@ -1,0 +1,123 @@
+"""The node agent's process on Ray. Orders come in as JSON lines; output and messages go out on one stream.
+
+It forks once, so that the job dies whichever of the two is killed. Ray kills the direct children of a dead actor, and
+leaves theirs running.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from outrider.node.agent import Agent
+from outrider.node.board import FAILED, Board
+from outrider.node.launch import Launch, Place
+from outrider.node.outbox import Outbox, StreamOutbox
+from outrider.node.processes import MARK_VARIABLE, all_pids, exit_status, read_proc
+from outrider.node.serve import serve
+
+_REPLY_WAIT = 10.0
+
+
+class RelayedBoard(Board):
+    """A copy of the board that the driver holds, so that a gang needs no port and survives the loss of rank 0."""
+
+    def __init__(self, attempt: str, outbox: Outbox) -> None:
+        super().__init__()
+        self._attempt, self._outbox = attempt, outbox
+        self._changed = threading.Condition()
+
+    def put(self, key: str, value: Any) -> None:
+        self.learn(key, value)
+        self._outbox.send({"attempt": self._attempt, "kind": "put", "key": key, "value": value})
+
+    def put_first(self, key: str, value: Any) -> bool:
+        if self.get(key) is None:
+            self._outbox.send({"attempt": self._attempt, "kind": "put-first", "key": key, "value": value})
+        with self._changed:
+            if not self._changed.wait_for(lambda: self.get(key) is not None, _REPLY_WAIT):
+                raise TimeoutError("the driver does not answer")
+        return bool(self.get(key) == value)
+
+    def learn(self, key: str, value: Any) -> None:
+        with self._changed:
+            super().put(key, value)
+            self._changed.notify_all()
+
+
+def main() -> int:
+    start = json.loads(sys.stdin.buffer.readline())["start"]
+    scratch = tempfile.mkdtemp(prefix="outrider-")
+    try:
+        child = os.fork()
+        if child:
+            status = exit_status(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+            if status > 128:
+                _kill_marked(f"{start['launch']['name']}/{start['rank']}.0")
+            return status
+        _run_agent(start, scratch)
+        return 0  # the job's own status is in the exit record
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _run_agent(start: dict[str, Any], scratch: str) -> None:
+    launch, rank, nodes = Launch(start["launch"]), start["rank"], start["nodes"]
+    launch.home = os.path.abspath(start["launch"]["home"])
+    launch.output_dir = os.path.join(scratch, launch.output_dir)
+    launch.checkpoint_dir = os.path.join(scratch, launch.checkpoint_dir)
+    outbox = StreamOutbox()
+    board = RelayedBoard(launch.name, outbox)
+    place = Place(
+        node=nodes[rank],
+        environ={**os.environ, **start["passed_env"]},
+        rank=rank,
+        address=start["address"],
+        board=board if launch.nodes > 1 else None,
+    )
+    agent = Agent(launch, place, outbox)
+    agent.watch.nodes_by_rank = nodes  # a notice may come before the gang has met
+    threading.Thread(target=_obey, args=(sys.stdin.buffer, agent, board), daemon=True).start()
+    serve(agent)
+
+
+def _obey(lines: Iterable[bytes], agent: Agent, board: RelayedBoard) -> None:
+    with suppress(ValueError):  # a line that the member's death cut short
+        for order in map(json.loads, lines):
+            if "set" in order:
+                board.learn(*order["set"])
+            elif "notice" in order:
+                agent.watch.give_notice(**order["notice"])
+            elif "stop" in order:
+                agent.watch.stop_on_request(order["stop"])
+    # The member is dead, so Ray counts this node as free, and the next attempt may be starting.
+    board.learn(FAILED, agent.place.member)  # no answer will come now
+    agent.family.send(signal.SIGKILL)
+    agent.watch.stop("asked")
+    agent.watch.kill_at = time.monotonic()
+
+
+def _kill_marked(mark: str) -> None:
+    entry = f"{MARK_VARIABLE}={mark}\0".encode()
+    for pid in all_pids():
+        if entry in read_proc(pid, "environ"):
+            with suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    try:
+        os._exit(main())  # an orderly exit would wait for the thread that reads orders
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)

@@ -1,0 +1,81 @@
+"""An attempt, as the body of a request to the Jobs API."""
+
+import getpass
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from outrider.backends.common.launches import launch_for, stored_job_folder
+from outrider.backends.ray.driver.supervisor import STOP_WAIT
+from outrider.backends.ray.driver.wire import FORMAT, REQUEST_VARIABLE, Request
+from outrider.backends.ray.options import job_options, needs_of
+from outrider.backends.ray.package import SCENARIO_FOLDER
+from outrider.model.backend import Attempt, RunContext
+from outrider.model.errors import InputError
+from outrider.model.plan import Cluster
+
+RUN_KEY, USER_KEY, HOST_KEY, FOLDER_KEY = "outrider_run", "outrider_user", "outrider_host", "outrider_folder"
+
+# Ray hands the whole runtime environment to a worker in one argument, and Linux allows that 128 KiB.
+MOST_REQUEST_BYTES = 96 << 10
+
+# It holds none of the user's text. Without `exec`, the shell would die of Ray's SIGTERM in the driver's place.
+_ENTRYPOINT = 'exec "$(command -v python || echo python3)" -m outrider.backends.ray.driver'
+
+
+def orders_uri(run: RunContext, cluster: Cluster) -> str:
+    """Two clusters of one run may be the same Ray."""
+    return f"gcs://outrider_{run.id}_orders_{cluster.name.encode().hex()}.zip"
+
+
+def request_for(attempt: Attempt, run: RunContext, cluster: Cluster, passed_env: Mapping[str, str]) -> Request:
+    job = attempt.job
+    more: dict[str, Any] = {"lease": None}  # the driver keeps it, also while the job waits
+    if cluster.storage:
+        job_folder = stored_job_folder(cluster.storage, attempt, run)
+        more["send_files"] = job.junit
+    else:
+        job_folder = "job"
+        more.update(send_files=(*job.junit, "**"), attempts_dir=None)
+    if job.checkpoint_dir:
+        more["checkpoint_dir"] = os.path.join(cluster.storage or job_folder, job.checkpoint_dir)
+    launch = launch_for(attempt, run, cluster, job_folder=job_folder, home=SCENARIO_FOLDER, **more)
+    needs = needs_of(job, job_options(job))
+    return Request(launch, needs, orders_uri(run, cluster), run.lease, list(attempt.avoid), dict(passed_env))
+
+
+def body_for(attempt: Attempt, run: RunContext, packed_request: str, package_uri: str) -> dict[str, Any]:
+    """It asks for no resources, so the driver starts on the head at once, and Ray's limit on waiting never bites."""
+    if len(packed_request) > MOST_REQUEST_BYTES:
+        raise InputError(
+            f"the job's commands and variables take {len(packed_request) >> 10} KiB when packed, and Ray can carry "
+            f"{MOST_REQUEST_BYTES >> 10}; move them to a file in the scenario's folder"
+        )
+    options = job_options(attempt.job)
+    variables = {
+        **options.runtime_env.get("env_vars", {}),
+        REQUEST_VARIABLE: packed_request,
+        "RAY_JOB_STOP_WAIT_TIME_S": str(int(STOP_WAIT) + 15),  # by default, SIGKILL follows SIGTERM after 3 s
+        "RAY_JOB_STOP_SIGNAL": "SIGTERM",
+    }
+    return {
+        "submission_id": attempt.name,
+        "entrypoint": _ENTRYPOINT,
+        "runtime_env": {**options.runtime_env, "working_dir": package_uri, "env_vars": variables},
+        "metadata": {
+            **options.metadata,
+            "outrider_format": str(FORMAT),
+            "outrider_job": attempt.job.name,
+            RUN_KEY: run.id,
+            USER_KEY: user_name(),
+            HOST_KEY: os.uname().nodename,
+            FOLDER_KEY: str(run.folder),
+        },
+    }
+
+
+def user_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return str(os.getuid())
