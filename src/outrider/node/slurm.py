@@ -36,6 +36,8 @@ def run(submission: str, batch_node: str | None, environ: dict[str, str]) -> int
         launch = Launch(json.loads(next(itertools.islice(lines, index, None))))
     files = os.path.join(submission, str(index))
     launch.claim_file, launch.control_file = files + ".claim", files + ".control"
+    if launch.home and not os.path.isdir(launch.home):  # Slurm has said so in the log, and started us elsewhere
+        launch.home = None
     place = Place(
         node=environ["SLURMD_NODENAME"],
         environ=environ,

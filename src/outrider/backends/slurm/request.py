@@ -56,19 +56,26 @@ def cpus_per_task(job: Job) -> str | None:
 
 
 def bookkeeping(job: Job, run: RunContext, name: str, folder: str, count: int) -> Options:
-    """Slurm reads % and \\ in a log's name as patterns, but not in the working directory that the name is under."""
-    log = "%a.log" if count > 1 else "0.log"
+    log = f"{_escaped(folder)}/{'%a' if count > 1 else 0}.log"
     return {
         "job-name": name,
         "comment": options.setting(job, "comment") is None and _comment(run),
         "array": count > 1 and f"0-{count - 1}",
-        "chdir": folder,
         "output": log,
         "error": job.script is not None and log,
         "open-mode": "append",
         "no-requeue": True,
         "parsable": True,
     }
+
+
+def allows_arrays(folder: str) -> bool:
+    """A backslash anywhere in a log's path turns Slurm's patterns off, and each task needs a log of its own."""
+    return "\\" not in folder
+
+
+def _escaped(path: str) -> str:
+    return path.replace("%", "%%") if allows_arrays(path) else path.replace("\\", "\\\\")
 
 
 def _comment(run: RunContext) -> str | bool:

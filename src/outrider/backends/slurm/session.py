@@ -28,7 +28,7 @@ from outrider.model.records import StopReason
 log = logging.getLogger("outrider.slurm")
 
 DRAIN_LOOK = 300.0
-_BEFORE_QUEUE_TIMEOUT = 0.5
+_BEFORE_QUEUE_TIMEOUT = 1.0
 _SWEEP_TIMEOUT = 15.0
 
 
@@ -46,6 +46,7 @@ class SlurmSession(Session):
         self._tick: asyncio.Task[None] | None = None
         self._submissions: dict[str, Submission] = {}  # by attempt, until it is forgotten
         self._remembered: Counter[str] = Counter()  # by submission: how many of those it has
+        self._queue_deadlines: dict[str, float] = {}  # by attempt; a deferred submit does not restart the clock
         self._drains: set[str] = set()
         self._drains_due: float | None = None
 
@@ -70,6 +71,9 @@ class SlurmSession(Session):
             self._pace.hurry(clock())
 
     async def submit(self, attempts: Sequence[Attempt]) -> list[Fact]:
+        for attempt in attempts:
+            if attempt.job.queue_timeout is not None:
+                self._queue_deadlines.setdefault(attempt.name, clock() + attempt.job.queue_timeout)
         outcome = Outcome()
         try:
             await self._submitter.submit(attempts, outcome)
@@ -86,8 +90,8 @@ class SlurmSession(Session):
             self._submissions[name] = track.submission
             self._remembered[track.submission.name] += 1
             if patience is not None:  # a job that is fetching its image has its machines, but no agent to say so
-                left = patience - (time.time() - track.submission.at)
-                self._pace.appoint(now + left - _BEFORE_QUEUE_TIMEOUT, functools.partial(self._is_queued, track))
+                deadline = self._queue_deadlines.get(name, now + patience - (time.time() - track.submission.at))
+                self._pace.appoint(deadline - _BEFORE_QUEUE_TIMEOUT, functools.partial(self._is_queued, track))
             if track.id is None:
                 self._pace.hurry(now)
         if tracks:
@@ -174,6 +178,8 @@ class SlurmSession(Session):
         names = [attempt.name for attempt in attempts]
         await self._layout.share.discard_messages(names)
         self._roster.forget(names)
+        for name in names:
+            self._queue_deadlines.pop(name, None)
         done = []
         for submission in filter(None, (self._submissions.pop(name, None) for name in names)):
             self._remembered[submission.name] -= 1

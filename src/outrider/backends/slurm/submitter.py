@@ -57,7 +57,7 @@ class Submitter:
     ) -> None:
         self._slurm, self._layout, self._ledger = slurm, layout, ledger
         self._placement, self._environ = placement, environ
-        self._longest = LONGEST_ARRAY
+        self._longest = LONGEST_ARRAY if request.allows_arrays(layout.share.path(layout.root)) else 1
         self._room: dict[Hashable, int] = {}  # by queue: a guess, once a submit limit has been met
         self._warned: set[str] = set()
 
@@ -223,8 +223,7 @@ class Submitter:
 
 def _add(batches: dict[Hashable, Batch], attempt: Attempt, resources: list[str]) -> None:
     job = attempt.job
-    # A bare job's script holds its command, and a pool finds a dead holder's job by the attempt's name.
-    alone = attempt.name if job.bare or job.pool else None
+    alone = job.bare and attempt.name  # its script holds its command
     step = (script.runs_as_step(job), script.listens(job), job.image, job.mounts, job.image and job.checkpoint_dir)
     header = options.directives(job.script) if job.script is not None else None
     passed = (job.pass_env, job.workspace and job.workspace.credentials_env)
