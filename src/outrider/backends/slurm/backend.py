@@ -62,7 +62,8 @@ class SlurmBackend(Backend):
         return placement.usable(await self._slurm.nodes(options.setting(job, "clusters")), job, self.environ)
 
     async def find(self, run_id: str | None = None) -> list[Sighting]:
-        sightings = (_sighting(row) for row in await self._slurm.queue(self._routed_to) if run_id_of(row.name))
+        rows = await self._slurm.queue(self._routed_to, anyones=run_id is not None)
+        sightings = (_sighting(row) for row in rows if run_id_of(row.name))
         return [seen for seen in sightings if seen.phase != "gone" and run_id in (None, seen.run_id)]
 
     async def inspect(self, ids: Sequence[str]) -> dict[str, Sighting]:

@@ -39,11 +39,11 @@ class Slurm:
         log.debug("sbatch: %r", reply)
         return reply
 
-    async def queue(self, cluster: str | None) -> list[Row]:
+    async def queue(self, cluster: str | None, *, anyones: bool = False) -> list[Row]:
         """All of this user's jobs. Asking by id would fail once one is forgotten, and costs the controller more."""
         columns = ",".join(f"{field}:{SEPARATOR}" for field in replies.QUEUE_FIELDS)
-        options = ["--me", "--all", "--states=all", "--array", "--noheader", f"--Format={columns}"]
-        reply = await self.call("squeue", options, cluster)
+        options = ["--all", "--states=all", "--array", "--noheader", f"--Format={columns}"]
+        reply = await self.call("squeue", options if anyones else ["--me", *options], cluster)
         rows = list(replies.read_queue(reply.output))
         # A site's wrapper may drop the status, or ask by id.
         failed = reply.status != 0 or (not rows and "slurm_load_jobs error" in reply.errors)
