@@ -44,6 +44,7 @@ IN_A_JOB = {
     "pool = 'q'": "unknown pool `q`; define it in a [pools.NAME] table",
     "pool = 'h100'\npool_units = 5": "takes 5 units of the pool `h100`, whose size is 4",
     "pool = 'h100'\npool_units = 'gpus'": "asks for none",
+    "preflight = 'outrider:gpus'": "did you mean `outrider:gpu`?",
     "workspace = 'w'": "unknown workspace `w`",
     "bare = true\nsetup = 'x'\nstall_timeout = '1m'": "provides `setup`, `stall_timeout`",
     "notice_before = '1m'": "counts back from `time_limit`",

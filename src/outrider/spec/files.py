@@ -18,6 +18,7 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _LINE_ADVICE = {
+    "^```": "remove the Markdown fence",
     "[“”‘’]": "use straight quotes",
     "[\xa0\u200b\ufeff]": "it holds an invisible character, such as a no-break space",
     r'"[^"]*\\[^"\\btnfr]': "to keep a backslash, put the string in 'single quotes'",

@@ -36,6 +36,7 @@ class Context:
     defaults: Mapping[str, Any]
     templates: Templates
     list_nodes: ListNodes | None
+    fallbacks: Mapping[str, Any] = field(default_factory=dict)
     clusters: dict[str, Cluster] = field(default_factory=dict)  # those met so far
     _inherited: dict[str, dict[str, Any]] = field(default_factory=dict)
 
@@ -44,7 +45,7 @@ class Context:
         cluster = self.config.cluster(own["cluster"], own.place.at("cluster")) if "cluster" in own else self.cluster
         if cluster.name not in self.clusters:
             self.clusters[cluster.name] = cluster
-            self._inherited[cluster.name] = merged(self.config.job_keys(cluster), self.defaults)
+            self._inherited[cluster.name] = merged(merged(self.fallbacks, self.config.job_keys(cluster)), self.defaults)
         return cluster, merged(self._inherited[cluster.name], own)
 
 

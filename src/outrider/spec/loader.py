@@ -56,15 +56,17 @@ def load(
     patterns: Sequence[str] = (),
     list_nodes: ListNodes | None = None,
     detached: bool = False,
+    fallbacks: Mapping[str, Any] | None = None,
 ) -> Loaded:
     """Read a scenario file. Raises `InputError` for anything that is wrong with it.
 
     `list_nodes` answers `each` without `hosts`. `detached` makes "never" the default of `orphan_grace`.
+    `fallbacks` are job keys that apply where no table sets them.
     """
     document, place = read_toml(path), place_of(path)
     stored_path = str(place.folder / path.name) if path.is_file() else None
     source = Source(str(place.folder), stored_path, cluster, tuple(overrides), tuple(patterns))
-    return _load(_with_defaults(document, path.stem, detached), place, source, list_nodes)
+    return _load(_with_defaults(document, path.stem, detached), place, source, list_nodes, fallbacks)
 
 
 @_collector_paused()
@@ -77,11 +79,12 @@ def load_tables(
     patterns: Sequence[str] = (),
     list_nodes: ListNodes | None = None,
     detached: bool = False,
+    fallbacks: Mapping[str, Any] | None = None,
 ) -> Loaded:
     """As `load`, for tables made in Python. A key whose value is None counts as absent."""
     place = Place("", folder.absolute())
     source = Source(str(place.folder), None, cluster, tuple(overrides), tuple(patterns))
-    return _load(_with_defaults(document, "run", detached), place, source, list_nodes)
+    return _load(_with_defaults(document, "run", detached), place, source, list_nodes, fallbacks)
 
 
 def _with_defaults(document: Mapping[str, Any], name: str, detached: bool) -> dict[str, Any]:
@@ -91,7 +94,13 @@ def _with_defaults(document: Mapping[str, Any], name: str, detached: bool) -> di
     return defaults | {key: value for key, value in document.items() if value is not None}
 
 
-def _load(document: Mapping[str, Any], place: Place, source: Source, list_nodes: ListNodes | None) -> Loaded:
+def _load(
+    document: Mapping[str, Any],
+    place: Place,
+    source: Source,
+    list_nodes: ListNodes | None,
+    fallbacks: Mapping[str, Any] | None,
+) -> Loaded:
     scenario: Section = keys.SCENARIO.read(document, place)
     for override in source.overrides:
         scenario = overriding.apply(scenario, override, place.folder)
@@ -102,6 +111,7 @@ def _load(document: Mapping[str, Any], place: Place, source: Source, list_nodes:
     workspaces, secrets = read_workspaces(scenario.get("workspaces", {}))
     cluster = _default_cluster(scenario, config, source.cluster)
     context = Context(config, cluster, scenario.get("defaults", {}), Templates(config.pools, workspaces), list_nodes)
+    context.fallbacks = keys.JOB.read(dict(fallbacks or {}), Place("defaults", place.folder))
     groups = [Group(name, table, context) for name, table in scenario["jobs"].items()]
     jobs = _checked_jobs(groups, source.patterns, scenario.get("max_parallel"), config)
     if source.cluster:

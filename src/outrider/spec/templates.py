@@ -15,6 +15,7 @@ MAX_SCRIPT_BYTES = 4 * 2**20  # Slurm's default limit
 
 DEPENDENCY_KEYS = ("needs", "after", "after_start", "stop_after")
 _NEED_THE_AGENT = ("setup", "preflight", "workspace", "stall_timeout", "notice_before", "notice_signal", "done_when")
+_BUILT_IN_CHECKS = ("outrider:gpu",)
 _WORKED_OUT = {"cluster", "script", "workspace", "each", "pool_units", "metrics"}
 _COPIED = frozenset(Job.__struct_fields__) - _WORKED_OUT - {"name", "group", "row", "native"}
 
@@ -42,6 +43,7 @@ class Templates:
             pool = _find("pool", keys["pool"], self._pools, place)
             fields["pool_units"] = _units(keys.get("pool_units", 1), fields, pool, place.at("pool_units"))
         job = Job(name=group, group=group, cluster=cluster.name, native=keys.get(cluster.backend, {}), **fields)
+        _check_preflight(job, place)
         _check_bare(job, place)
         _check_notice(job, own)
         return job
@@ -98,6 +100,13 @@ def _units(written: int | str, fields: Mapping[str, Any], pool: Pool, place: Pla
             "so it could never start; ask for less, or raise the size"
         )
     return units
+
+
+def _check_preflight(job: Job, place: Place) -> None:
+    """A misspelt built-in check would fail on every node, and have each of them blamed."""
+    check = job.preflight
+    if isinstance(check, str) and check.startswith("outrider:") and check not in _BUILT_IN_CHECKS:
+        raise place.at("preflight").error(unknown("built-in check", check, _BUILT_IN_CHECKS))
 
 
 def _check_bare(job: Job, place: Place) -> None:
