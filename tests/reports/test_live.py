@@ -13,7 +13,7 @@ from tests.support import ROOT
 
 
 class Screen(io.StringIO):
-    """As much of a terminal as the view uses: moving up, and erasing from there."""
+    """As much of a terminal as the view uses: each row that it moves up to, it erases."""
 
     def isatty(self):
         return True
@@ -21,8 +21,11 @@ class Screen(io.StringIO):
     @property
     def rows(self):
         rows = []
-        for up, written in re.findall(r"(?:\r\x1b\[(\d+)A\x1b\[J)?([^\r]*)", self.getvalue()):
-            rows[len(rows) - int(up or 0) :] = re.sub(r"\x1b\[[\d?]+[mhl]", "", written).splitlines()
+        for part in re.split(r"(\x1b\[A)", self.getvalue()):
+            if part == "\x1b[A":
+                rows.pop()
+            else:
+                rows += re.sub(r"\r|\x1b\[[\d?]*[mhlK]", "", part).splitlines()
         return rows
 
 

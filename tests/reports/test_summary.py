@@ -74,6 +74,7 @@ def test_failed_and_missing_test_results_are_named(tmp_path):
     output = printed(story)
     assert "failed tests: t.bad\n" in output
     assert "test cases: 1 passed, 1 failed\n" in output
+    assert "1 of 2 jobs failed. 1 JUnit file could not be read\n" in output
     assert "b: its JUnit file j.xml is missing" in output
 
 
@@ -81,6 +82,11 @@ def test_a_failure_on_a_suspect_node_is_not_called_the_jobs_own_fault(tmp_path):
     output = printed(survey(tmp_path, all_pairs(4), lambda hosts: ("failed", ASSERTION) if "n3" in hosts else 370))
     assert output.count("likely the fault of n3 (exception)") == 3
     assert "Suspect node: n3\n" in output
+
+
+def test_a_doubt_reaches_the_headline(tmp_path):
+    output = printed(survey(tmp_path, [("n1", "n2"), ("n3", "n4")], lambda hosts: 120 if "n3" in hosts else 370))
+    assert "All 2 jobs passed. In doubt: n3 or n4\n" in output
 
 
 def test_a_clean_survey_says_so(tmp_path):

@@ -94,6 +94,14 @@ def test_repeating_a_pair_does_not_tell_which_either():
     assert suspects(DISJOINT * 3, slow("n3")) == []
 
 
+def test_what_goes_wrong_only_once_in_three_is_still_told():
+    def once(values):
+        return lambda hosts: values.pop() if "n3" in hosts else 370
+
+    assert findings(SINGLES * 3, once([370, 120, 370]))[0].startswith("n3: slow in 1 of 3 jobs, 120 against")
+    assert findings(DISJOINT * 3, once([370, 120, 370]))[0].startswith("n3 or n4: slow in 1 of 3 jobs, 120 against")
+
+
 def test_a_blame_settles_which_of_a_pair():
     ecc = ("errored", Judgement("infra", "gpu-ecc", blamed=("n4",)))
     assert findings(DISJOINT, lambda hosts: ecc if "n4" in hosts else 370) == [
@@ -132,6 +140,11 @@ def test_a_command_that_fails_everywhere_blames_no_node(groups):
 def test_nodes_that_got_no_job_or_no_machines_are_untested():
     found = findings(all_pairs(4), lambda hosts: None if "n2" in hosts else 370, hosts=names(5))
     assert found == ["n[2,5]: not tested by nccl"]
+
+
+def test_a_fault_that_is_not_the_nodes_leaves_it_untested():
+    no_image = ("errored", Judgement("infra", "registry"))
+    assert findings(SINGLES, lambda hosts: no_image if "n2" in hosts else 370) == ["n2: not tested by nccl"]
 
 
 def test_rows_are_compared_apart_and_one_survey_settles_the_doubt_of_another():

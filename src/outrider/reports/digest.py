@@ -12,6 +12,7 @@ from outrider.model.state import AttemptState, JobState, Phase, RunState
 from outrider.reports import files, text, times
 from outrider.reports.analysis import Analysis, describe_faults
 from outrider.reports.suites import Found, Suite, Unreadable
+from outrider.reports.suspects import Finding
 
 Tone = Literal["good", "bad", "infra", "plain"]
 
@@ -43,6 +44,7 @@ class Incident(Struct):
     what: str  # one line
     fault: str | None = None  # "the infrastructure's fault (gpu-ecc)"
     evidence: str | None = None  # with its line number
+    explained: bool = False  # by a finding, so that its log has little to add
 
     @property
     def name(self) -> str:
@@ -55,7 +57,8 @@ class Incident(Struct):
             return "never submitted"
         nodes = f" on {text.clip(text.hosts(attempt.nodes), 120)}" if attempt.nodes else ""
         code = "" if attempt.exit_code is None else f", exit code {attempt.exit_code}"
-        return f"attempt {attempt.number}{nodes}, id {attempt.id}{code}"
+        known_as = "" if attempt.id == attempt.name else f", id {attempt.id}"
+        return f"attempt {attempt.number}{nodes}{known_as}{code}"
 
     def log_tail(self, folder: Path, lines: int) -> list[str]:
         return files.tail(folder / self.attempt.log, lines) if self.attempt else []
@@ -90,17 +93,27 @@ class Digest(Analysis):
         incident, judgement = setback(job, accepted[-1]), accepted[-1].judgement
         incident.what = job.reason or incident.what or job.phase
         # The verdict saw one job alone. The survey saw that the same job does well on other nodes.
-        culprits = [node for node in job.job.hosts if job.job.each and node in self.suspects]
-        if culprits and judgement and judgement.verdict in ("user", "unclear"):
-            incident.fault = f"likely the fault of {text.listing(culprits)} ({judgement.cause})"
+        culprit = self._culprit(job.job.hosts) if job.job.each else None
+        if culprit and judgement and judgement.verdict in ("user", "unclear"):
+            incident.fault = f"likely the fault of {culprit} ({judgement.cause})"
+        incident.explained = culprit is not None
         return incident
+
+    def _culprit(self, hosts: Sequence[str]) -> str | None:
+        if named := [node for node in hosts if node in self.suspects]:
+            return text.listing(named)
+        return next((doubt.subject for doubt in self.doubts if set(doubt.nodes) <= set(hosts)), None)
+
+    @cached_property
+    def doubts(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.kind in ("one-of", "link")]
 
     @property
     def tone(self) -> Tone:
         counts = self.state.counts
         if counts["failed"]:
             return "bad"
-        if counts["errored"] or self.suspects:
+        if counts["errored"] or self.suspects or self.doubts or self.unreadable:
             return "infra"
         return "good" if self.state.exit_code == 0 else "plain"
 
@@ -115,6 +128,10 @@ class Digest(Analysis):
         sentences.append(_outcome_in_words(state))
         if suspects:
             sentences.append(f"Suspect {'node' if len(suspects) == 1 else 'nodes'}: {text.listing(suspects)}")
+        if self.doubts:
+            sentences.append(f"In doubt: {text.listing([doubt.subject for doubt in self.doubts], 2)}")
+        if self.unreadable:
+            sentences.append(f"{text.plural(len(self.unreadable), 'JUnit file')} could not be read")
         return ". ".join(sentences)
 
     @property
@@ -149,7 +166,7 @@ class Digest(Analysis):
         if not work and not waiting:
             return None
         again = f" and {text.duration(waiting)} waiting to run again" if waiting else ""
-        return f"{text.duration(work)} of work{again} (jobs were {self.total_times.productive or 0:.0%} productive)"
+        return f"{text.duration(work)} of work{again} ({self.total_times.productive or 0:.0%} productive)"
 
     @property
     def test_tally(self) -> str | None:

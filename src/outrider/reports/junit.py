@@ -1,6 +1,6 @@
 """`junit.xml`: a test case for each job, then the suites that jobs wrote themselves.
 
-Only a job's last attempt counts. Earlier ones are reruns in Maven Surefire's notation, which Jenkins reads.
+Only a job's last attempt counts. Earlier ones are reruns in Maven Surefire's notation.
 The text is written directly, since an element tree for 100,000 jobs is several times slower and larger.
 """
 

@@ -19,7 +19,8 @@ HEARTBEAT_INTERVAL = 60.0  # of silence, after which a CI log hears where the ru
 _BAR_WIDTH = 24
 _MOST_RUNNING = 10
 _MOST_REASONS = 4
-_ERASE_BELOW = "\x1b[J"
+_ERASE_ROW = "\r\x1b[K"  # row by row, since tmux saves to its history what one erasure of a whole screen removes
+_UP = "\x1b[A"
 _NO_WRAP, _WRAP = "\x1b[?7l", "\x1b[?7h"
 
 
@@ -132,7 +133,7 @@ class _Frames(View):
         if frame == self._frame and not self._pending:
             return
         height = self._frame.count("\n")
-        erase = f"\r\x1b[{height}A{_ERASE_BELOW}" if height else ""
+        erase = _ERASE_ROW + (_UP + _ERASE_ROW) * height if height else ""
         # With wrapping off the terminal cuts long lines, so each takes one row whatever its characters' widths.
         self._terminal.offer(erase + self._pending + (_NO_WRAP + frame + _WRAP if frame else ""))
         self._frame, self._pending = frame, ""

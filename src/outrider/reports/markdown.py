@@ -19,7 +19,8 @@ _CELL_LENGTH = 300
 _MARKS = {"good": "✅", "bad": "❌", "infra": "⚠️", "plain": "⏸️"}
 _TRENDS = {"worse": "Regressions", "better": "Improvements", "changed": "Other changes"}
 # An underscore inside a word is no emphasis, and a bracket makes no link without a `(` or `[` after it.
-_MARKUP = re.compile(r"[\\`*<>|&~$]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(\[:]|^[#+=-]|(?<=^\d)[.)]")
+_MARKUP = re.compile(r"[\\`*<>|&~$]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(\[:]|^[#+=-]")
+_LIST_NUMBER = re.compile(r"^(\d+)([.)](?: |$))")
 _BACKTICKS = re.compile("`+")
 
 
@@ -136,4 +137,5 @@ def _more(total: int) -> Iterator[str]:
 
 
 def _escape(words: str, length: int = 1000) -> str:
-    return _MARKUP.sub(r"\\\g<0>", text.one_line(text.clip(words, length)).strip())
+    escaped = _MARKUP.sub(r"\\\g<0>", text.one_line(text.clip(words, length)).strip())
+    return _LIST_NUMBER.sub(r"\1\\\2", escaped)

@@ -69,7 +69,10 @@ class Narrator:
         if not isinstance(record, records.Concluded) or record.outcome not in ("failed", "errored"):
             return None
         reason = f": {text.clip(record.reason, 400)}" if record.reason else ""
-        return labelled(record.outcome, digest.TONES[record.outcome], record.job + reason)
+        line = labelled(record.outcome, digest.TONES[record.outcome], record.job + reason)
+        job = self._state.jobs[record.job]
+        evidence = digest.setback(job, job.attempts[-1]).evidence if job.recent_attempts else None
+        return [*line, (f" [{text.clip(evidence, 200)}]", "dim")] if evidence and evidence not in reason else line
 
     def _routine(self, record: Record) -> Line | None:
         if isinstance(record, records.Concluded):
@@ -87,8 +90,9 @@ class Narrator:
                 self._announced.add(record.attempt)
                 attempt = self._state.attempts[record.attempt]
                 nodes = f" on {text.hosts(attempt.nodes)}" if attempt.nodes else ""
+                known_as = "" if attempt.id in (None, attempt.name) else f", id {attempt.id}"
                 again = f", attempt {attempt.number}" if attempt.number > 1 else ""
-                return [*labelled("started", "busy", attempt.job), (f"{nodes} (id {attempt.id}{again})", "dim")]
+                return [*labelled("started", "busy", attempt.job), (nodes + known_as + again, "dim")]
         return None
 
     def _conclusion(self, record: records.Concluded) -> Line:

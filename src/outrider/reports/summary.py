@@ -14,6 +14,7 @@ from outrider.reports.terminal import Terminal
 
 FAILURES_IN_FULL = 10
 LOG_LINES = 15
+LOG_LINES_IF_EXPLAINED = 3
 MOST_LINES = 20  # in any other list
 
 
@@ -81,6 +82,7 @@ def _failure(terminal: Terminal, found: Digest, job: JobState, folder: Path, log
     if failing := found.failing_tests.get(incident.name):
         terminal.line("  failed tests: ", text.listing([text.clip(name, 120) for name in failing]))
     terminal.line("  log: ", str(_short(folder) / incident.attempt.log))
+    log_lines = min(log_lines, LOG_LINES_IF_EXPLAINED) if incident.explained else log_lines
     for line in incident.log_tail(folder, log_lines) if log_lines else ():
         terminal.line(("  | ", "dim"), line.expandtabs())
 

@@ -148,16 +148,15 @@ class _Inquiry:
         by_hosts = defaultdict(list)
         for trial in self._unexplained:
             by_hosts[trial.hosts].append(trial)
+        good = Counter(trial.hosts for trial in self._trials if not trial.bad)
         for hosts, bad in by_hosts.items():
             if len(hosts) == 1:
                 yield self._name(hosts[0])
-                continue
-            good_together = sum(not trial.bad and trial.hosts == hosts for trial in self._by_host[hosts[0]])
-            if all(self._good[host] > good_together for host in hosts):
+            elif all(self._good[host] > good[hosts] for host in hosts):
                 detail = f"{_symptom(bad, '')}; each does well with others, so look at the path between them"
                 yield Finding("link", hosts, detail, self._survey)
             else:
-                extent = f" in {len(bad)} of {len(bad) + good_together} jobs"
+                extent = f" in {len(bad)} of {len(bad) + good[hosts]} jobs"
                 yield Finding("one-of", hosts, f"{_symptom(bad, extent)}; these jobs cannot tell which", self._survey)
 
 

@@ -41,9 +41,15 @@ class Trial(Struct, gc=False, eq=False):
 def trials_of(jobs: Sequence[JobState], pardoned: Collection[str]) -> list[Trial]:
     """The jobs that say something about their hosts. All of `jobs` run the same command."""
     trials = [trial for job in jobs if (trial := _trial(job, pardoned))]
-    for name in dict.fromkeys(name for trial in trials for name in trial.metrics):
+    for name in metric_names(trials):
         _mark_shortfalls(name, [trial for trial in trials if name in trial.metrics])
     return trials
+
+
+def metric_names(trials: Sequence[Trial]) -> list[str]:
+    """Those that the scenario names come first."""
+    measured = dict.fromkeys(name for trial in trials for name in trial.metrics)
+    return sorted(measured, key=lambda name: name not in trials[0].job.job.metrics)
 
 
 def median(values: Sequence[float]) -> float:
@@ -60,6 +66,8 @@ def _trial(job: JobState, pardoned: Collection[str]) -> Trial | None:
     judgement = job.attempts[-1].judgement
     if judgement is None or judgement.verdict in (None, "preempted"):
         return None  # it never got its machines, or was not left to finish
+    if judgement.verdict == "infra" and len(hosts) == 1 and not judgement.blamed:
+        return None  # a registry, say, kept the test from running
     blamed = () if judgement.cause in pardoned else judgement.blamed
     return Trial(job, hosts, job.metrics, judgement.cause or job.outcome, blamed)
 

@@ -85,7 +85,8 @@ def _failure(digest: Digest, job: JobState, folder: Path, *, opened: bool) -> st
         extras += f'<p class="muted">Failed tests: {markup(text.listing(failing, 10))}</p>'
     if incident.attempt and (log := incident.log_tail(folder, LOG_LINES)):
         summary = f"<summary>End of {markup(incident.attempt.log)}</summary>"
-        extras += f"<details{' open' * opened}>{summary}<pre>{markup(chr(10).join(log))}</pre></details>"
+        tag = "details open" if opened and not incident.explained else "details"
+        extras += f"<{tag}>{summary}<pre>{markup(chr(10).join(log))}</pre></details>"
     return _incident(incident, job.phase, job.phase, extras)
 
 

@@ -37,7 +37,7 @@ function bandwidthChart(chart) {
     axes.push(svg("text", { x: x(2 ** power), y: height - 6, "text-anchor": "middle" }, bytes(2 ** power)));
   }
 
-  const crowd = curves.length > SERIES.length;
+  const crowd = curves.length > SERIES.length || curves.some((curve) => curve.odd);
   for (const [index, curve] of curves.entries()) {
     curve.line = svg("path", {
       class: curve.odd ? "curve odd" : "curve",

@@ -14,12 +14,13 @@ from outrider.reports import digest as digests
 from outrider.reports import files, jsontext, metrics, results, suspects, text, times
 from outrider.reports.digest import Digest
 from outrider.reports.times import Times, rounded
-from outrider.reports.trials import Trial, median
+from outrider.reports.trials import Trial, median, metric_names
 
 LOG_LINES = 30
 MOST_LOGS = 200  # of attempts that went wrong; and of all, in a run with no more attempts than this
 MOST_CURVES = 300  # in one chart
 MOST_CHARTS = 24
+MOST_HOSTS_IN_A_SPARSE_MAP = 32  # disjoint pairs fill only the diagonal
 MOST_GAUGES = 200
 
 
@@ -50,13 +51,18 @@ class _Job(_Row):
     metrics: dict[str, float] = {}
 
 
-class _PairMap(_Row):
-    title: str
-    hosts: list[str]
-    pairs: list[tuple[int, int, int, bool]]  # two hosts, the job, and whether it went badly
-    metric: str | None
-    usual: float | None
+class _Yardstick(_Row):
+    metric: str
+    usual: float
     direction: int
+
+
+class _Survey(_Row):
+    title: str
+    yardstick: _Yardstick | None
+    hosts: list[str]
+    medians: list[float | None]  # by host
+    pairs: list[tuple[int, int, int, bool]]  # two hosts, the job, and whether it went badly
 
 
 class _Chart(_Row):
@@ -80,12 +86,11 @@ def render(digest: Digest, folder: Path) -> Iterator[bytes]:
     measured = [
         (job, found) for job in state.jobs.values() if (found := results.measurements(job)).metrics or found.curve
     ]
-    maps = (_pair_map(name, trials) for name, trials in digest.surveys.items())
     fields: dict[str, object] = {
         "elapsed": state.updated - state.began,
         "nodes": digest.nodes,
         "notes": dict(_notes(digest.findings)),  # by node: a finding that falls short of naming it
-        "maps": list(islice(filter(None, maps), MOST_CHARTS)),
+        "surveys": [_survey(name, trials) for name, trials in islice(digest.surveys.items(), MOST_CHARTS)],
         "charts": _charts(measured, bad),
         "gauges": _gauges(measured),
     }
@@ -138,22 +143,31 @@ def _notes(findings: Sequence[suspects.Finding]) -> Iterator[tuple[str, str]]:
             yield from ((node, note) for node in finding.nodes)
 
 
-def _pair_map(title: str, trials: Sequence[Trial]) -> _PairMap | None:
-    trials = [trial for trial in trials if len(trial.hosts) == 2]
-    if len(trials) < 2:
-        return None
-    hosts = sorted({host for trial in trials for host in trial.hosts}, key=text.natural)
-    place = {host: index for index, host in enumerate(hosts)}
-    pairs = [(place[trial.hosts[0]], place[trial.hosts[1]], trial.job.index, trial.bad) for trial in trials]
+def _yardstick(trials: Sequence[Trial]) -> _Yardstick | None:
+    """The metric that tells most about a survey."""
     if shortfalls := [trial.shortfall for trial in trials if trial.shortfall]:
         metric = Counter(shortfall.metric for shortfall in shortfalls).most_common(1)[0][0]
         telling = next(shortfall for shortfall in shortfalls if shortfall.metric == metric)
-        return _PairMap(text.visible(title), hosts, pairs, metric, telling.usual, telling.direction)
-    for name in dict.fromkeys(name for trial in trials for name in trial.metrics):
+        return _Yardstick(metric, telling.usual, telling.direction)
+    for name in metric_names(trials):
         if usual := median([trial.metrics[name] for trial in trials if name in trial.metrics]):
-            direction = metrics.direction(trials[0].job.job, name) or 1
-            return _PairMap(text.visible(title), hosts, pairs, name, usual, direction)
-    return _PairMap(text.visible(title), hosts, pairs, None, None, 1)
+            return _Yardstick(name, usual, metrics.direction(trials[0].job.job, name) or 1)
+    return None
+
+
+def _survey(title: str, trials: Sequence[Trial]) -> _Survey:
+    yardstick = _yardstick(trials)
+    values: dict[str, list[float]] = {host: [] for trial in trials for host in trial.hosts}
+    for trial in trials:
+        if yardstick and yardstick.metric in trial.metrics:
+            for host in trial.hosts:
+                values[host].append(trial.metrics[yardstick.metric])
+    hosts = sorted(values, key=text.natural)
+    place = {host: index for index, host in enumerate(hosts)}
+    pairs = [(place[t.hosts[0]], place[t.hosts[1]], t.job.index, t.bad) for t in trials if len(t.hosts) == 2]
+    worth_a_map = len(pairs) >= (2 if len(hosts) <= MOST_HOSTS_IN_A_SPARSE_MAP else len(hosts))
+    medians = [median(values[host]) if values[host] else None for host in hosts]
+    return _Survey(text.visible(title), yardstick, hosts, medians, pairs if worth_a_map else [])
 
 
 def _charts(measured: Sequence[tuple[JobState, Judgement]], bad: set[int]) -> list[_Chart]:

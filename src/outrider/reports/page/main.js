@@ -1,12 +1,13 @@
 // A survey's picture is part of its answer, so it follows the findings.
 
 const grid = (figures) => html("div", { class: "grid" }, figures);
-const surveyed = run.maps.length > 0;
+const maps = run.surveys.filter((survey) => survey.pairs.length).map(heatMap);
+const surveyed = maps.length > 0;
 const charts = run.charts.map(bandwidthChart).filter(Boolean);
 
 if (surveyed) {
   const answer = document.getElementById("findings") ?? document.querySelector("header");
-  answer.after(section("survey", "Survey", grid([...run.maps.map(heatMap), ...charts])));
+  answer.after(section("survey", "Survey", grid([...maps, ...charts])));
 }
 fill(document.querySelector("main"), {}, [
   jobsSection(),

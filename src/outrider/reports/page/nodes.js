@@ -1,10 +1,21 @@
 // The table of nodes, and a heat map for each survey of pairs.
 
+const MOST_SURVEY_COLUMNS = 3;
 const SHADES = 10;
 const DEEPEST_SHORTFALL = 0.5; // the share of the median at which a cell is at its hottest
 const FAILED_CELL = "var(--bad)";
 
 const shade = (step) => `color-mix(in srgb, var(--hot) ${(100 * step) / SHADES}%, var(--cool))`;
+
+function surveyColumn(survey) {
+  const medians = new Map(survey.hosts.map((host, index) => [host, survey.medians[index]]));
+  return {
+    title: `${survey.title}: ${survey.yardstick.metric}`,
+    style: "number",
+    by: (node) => medians.get(node.name) ?? -Number.MAX_VALUE,
+    cell: (node) => medians.get(node.name) != null && number(medians.get(node.name)),
+  };
+}
 
 function nodeTable() {
   const note = (node) => node.reason ?? (Object.hasOwn(run.notes, node.name) ? run.notes[node.name] : "");
@@ -15,6 +26,7 @@ function nodeTable() {
     { title: "Node", style: "name", by: (node) => node.name, cell: (node) => node.name },
     { title: "Jobs", style: "number", by: (node) => node.jobs, cell: (node) => count(node.jobs) },
     { title: "Faults", style: "number", by: (node) => node.faults, cell: (node) => count(node.faults) },
+    ...run.surveys.filter((survey) => survey.yardstick).slice(0, MOST_SURVEY_COLUMNS).map(surveyColumn),
     { title: "Finding", by: (node) => -weight(node), cell: finding },
   ];
   const { element, show } = table(columns, (node) => showJobsWith(node.name));
@@ -24,11 +36,12 @@ function nodeTable() {
 
 // The worst job of each pair, by "row,column", both ways round.
 function cellsOf(map) {
+  const { metric, usual, direction } = map.yardstick ?? {};
   const cells = new Map();
   for (const [first, second, index, bad] of map.pairs) {
     const job = run.jobs[index];
-    const value = job.metrics?.[map.metric];
-    const behind = value == null ? 0 : ((map.usual - value) * map.direction) / Math.abs(map.usual);
+    const value = job.metrics?.[metric];
+    const behind = value == null ? 0 : ((usual - value) * direction) / Math.abs(usual);
     const step = Math.max(bad ? 3 : 0, Math.min(SHADES, Math.round((SHADES * behind) / DEEPEST_SHORTFALL)));
     const failed = job.phase !== "passed" && !(behind > 0);
     for (const [row, column] of [[first, second], [second, first]]) {
@@ -41,6 +54,7 @@ function cellsOf(map) {
 }
 
 function heatMap(map) {
+  const { metric, usual } = map.yardstick ?? {};
   const size = map.hosts.length;
   const step = Math.max(Math.min(52, 400 / size), Math.min(12, 900 / size));
   const height = Math.min(step, 32);
@@ -78,15 +92,15 @@ function heatMap(map) {
     [...paths].map(([colour, d]) => svg("path", { d, style: `fill:${colour}` })), values, axes);
   withTip(drawing, (x, y) => {
     const cell = cells.get(`${Math.floor((y - top) / height)},${Math.floor((x - left) / step)}`);
-    const measured = cell?.value == null ? "" : `, ${map.metric} ${number(cell.value)}`;
+    const measured = cell?.value == null ? "" : `, ${metric} ${number(cell.value)}`;
     return cell && `${map.hosts[cell.row]} with ${map.hosts[cell.column]}: ${cell.job.phase}${measured}`;
   });
 
   const swatch = (label, colour) => key(label, { style: `background:${colour}` });
-  const scale = map.metric == null ? [swatch("passed", shade(0))] : [
-    swatch(`median, ${number(map.usual)}`, shade(0)), swatch("25% worse", shade(SHADES / 2)), swatch("50% or more", shade(SHADES)),
+  const scale = metric == null ? [swatch("passed", shade(0))] : [
+    swatch(`median, ${number(usual)}`, shade(0)), swatch("25% worse", shade(SHADES / 2)), swatch("50% or more", shade(SHADES)),
   ];
   return html("figure", { class: width > 620 ? "card broad" : "card" },
-    html("h3", {}, `${map.title}: ${map.metric ?? "outcome"} by pair`), drawing,
+    html("h3", {}, `${map.title}: ${metric ?? "outcome"} by pair`), drawing,
     legend(scale, paths.has(FAILED_CELL) && swatch("failed", FAILED_CELL)));
 }
