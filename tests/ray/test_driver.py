@@ -247,6 +247,15 @@ def test_a_waiting_job_takes_up_new_blame_and_keeps_off_a_draining_slice(ray):
     assert [message["reason"] for message in ray.said("queued")] == ["1 node with 1 CPU to come free"]
 
 
+def test_a_group_that_ray_refuses_is_a_bad_request(ray):
+    def refuse(*_):
+        raise ValueError("Invalid label key name")
+
+    ray.reserve = refuse
+    ray.start()
+    assert ray.ending() == {"kind": "bad-request", "detail": "Invalid label key name"}
+
+
 class Recording:
     def __init__(self, stream, size):
         self._replies = [*(stream[start : start + size] for start in range(0, len(stream), size)), 0]

@@ -288,6 +288,15 @@ def test_a_drivers_warning_is_shown_once(runner, dashboard, caplog):
     assert caplog.text.count("jobs run without notice") == 1
 
 
+def test_a_token_that_goes_missing_during_a_run_is_only_an_outage(runner, dashboard, environ, tmp_path):
+    dashboard.end(runner.start().name)
+    environ.update(RAY_AUTH_TOKEN="", RAY_AUTH_TOKEN_PATH=str(tmp_path / "token"))
+    with pytest.raises(InfraError, match="cannot read the token"):
+        runner.poll()
+    (tmp_path / "token").write_text(TOKEN)
+    assert isinstance(runner.poll()[-1], Gone)
+
+
 def test_a_wrong_token_is_bad_input_and_no_secret_is_logged(runner, dashboard, environ, caplog):
     caplog.set_level(logging.DEBUG)
     environ["KEY"] = "hunter2"

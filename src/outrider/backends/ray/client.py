@@ -60,9 +60,9 @@ class RefusedError(InfraError):
         super().__init__(message)
         self.status = status
 
-    @property
-    def unauthorised(self) -> bool:
-        return self.status in (401, 403)
+
+class AccessError(InfraError):
+    """The credentials are wrong. Once jobs are live, that is an outage like any other: a token may be mid-rotation."""
 
 
 class Client:
@@ -146,10 +146,10 @@ class Client:
         except (OSError, http.client.HTTPException) as error:
             raise InfraError(f"no answer from Ray at {self.address}: {getattr(error, 'reason', error)}") from None
 
-    def _refusal(self, status: int, text: str) -> RefusedError:
+    def _refusal(self, status: int, text: str) -> InfraError:
         if status in (401, 403):
             problem = "wants a token" if status == 401 else "refuses the token"
-            return RefusedError(f"Ray at {self.address} {problem} (HTTP {status}); {_TOKEN_FIX}", status)
+            return AccessError(f"Ray at {self.address} {problem} (HTTP {status}); {_TOKEN_FIX}")
         return RefusedError(f"Ray answered HTTP {status}: {last_words(text)}", status)
 
     def _headers(self) -> dict[str, str]:
@@ -157,13 +157,13 @@ class Client:
         try:
             headers = msgspec.json.decode(self._environ.get("RAY_JOB_HEADERS") or "{}", type=dict[str, str])
         except msgspec.DecodeError:
-            raise InputError("RAY_JOB_HEADERS must be a JSON object of strings") from None
+            raise AccessError("RAY_JOB_HEADERS must be a JSON object of strings") from None
         if token := self._token():
             taken = any(name.lower() == "authorization" for name in headers)  # by a proxy in front of Ray
             headers["X-Ray-Authorization" if taken else "Authorization"] = f"Bearer {token}"
         # The error that http.client raises for such a value would quote it.
         if not all(text.isascii() and text.isprintable() for header in headers.items() for text in header):
-            raise InputError("the Ray token and RAY_JOB_HEADERS may hold only printable ASCII, on one line")
+            raise AccessError("the Ray token and RAY_JOB_HEADERS may hold only printable ASCII, on one line")
         return headers
 
     def _token(self) -> str:
@@ -175,7 +175,7 @@ class Client:
             return path.read_text(errors="replace").strip()
         except OSError as error:
             if named:
-                raise InputError(f"cannot read the token in RAY_AUTH_TOKEN_PATH, {path}: {error.strerror}") from None
+                raise AccessError(f"cannot read the token in RAY_AUTH_TOKEN_PATH, {path}: {error.strerror}") from None
             return ""
 
 

@@ -9,10 +9,10 @@ import zipfile
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from outrider.backends.common import bundle
 from outrider.model.errors import InputError
-from outrider.model.plan import Frozen
 
 SCENARIO_FOLDER = "scenario"  # not at the top, where the user's modules would hide the driver's imports
 
@@ -23,7 +23,7 @@ _NEVER_SHIPPED = frozenset({".git", "__pycache__"})
 _MARKS_OF_CLUTTER = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
 
 
-class Package(Frozen):
+class Package(NamedTuple):
     uri: str
     content: bytes
 
@@ -100,5 +100,5 @@ def _is_excluded(name: str, excludes: Sequence[str]) -> bool:
 
 
 def _is_clutter(folder: Path) -> bool:
-    is_run_folder = (folder / "debug.log").exists() and any(folder.glob("journal*"))
+    is_run_folder = (folder / "debug.log").exists() and (folder / "journal").is_dir()
     return is_run_folder or any((folder / mark).exists() for mark in _MARKS_OF_CLUTTER)

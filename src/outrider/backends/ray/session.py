@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from outrider.backends.common.launches import passed_environment, stored_job_folder
-from outrider.backends.ray.client import Client, RayJob, RefusedError, for_each, in_thread
+from outrider.backends.ray.client import AccessError, Client, RayJob, RefusedError, for_each, in_thread
 from outrider.backends.ray.driver.wire import FORMAT
 from outrider.backends.ray.package import Package, build_package
 from outrider.backends.ray.submission import RUN_KEY, body_for, orders_uri, request_for
@@ -61,6 +61,7 @@ class RaySession(Session):
         self._anything_to_follow = asyncio.Event()
         self._package: Package | None = None
         self._head: str | None = None
+        self._tried_to_open = False
         self._stops: dict[str, StopReason] = {}
         self._avoids: dict[str, tuple[str, ...]] = {}
         self._writing_orders = asyncio.Lock()
@@ -75,23 +76,21 @@ class RaySession(Session):
         return "\n".join(parts) + "\n"
 
     async def open(self, adopted: Sequence[Attempt]) -> None:
+        first_try, self._tried_to_open = not self._tried_to_open, True
         if not adopted:  # live jobs must be followed even if the folder has outgrown its limit
             await self._packed()
         try:
             await self._check_head()
-        except RefusedError as error:
-            if error.unauthorised:
+        except AccessError as error:
+            if first_try:
                 raise InputError(str(error)) from None
             raise
         for attempt in adopted:
             self._follow(attempt, accepted=attempt.id is not None, session=None)
 
     async def submit(self, attempts: Sequence[Attempt]) -> list[Fact]:
-        try:
-            await self._check_head()
-            package = await self._shipped()
-        except InputError as error:
-            return [Rejected(attempt.name, str(error)) for attempt in attempts]
+        await self._check_head()
+        package = await self._shipped()
 
         async def submit_one(attempt: Attempt) -> Fact | None:
             fact = await self._send(attempt, package)

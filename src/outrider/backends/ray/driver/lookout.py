@@ -69,7 +69,8 @@ class Orders:
             self._beat, self._heard = orders["beat"], self._clock()
         self.avoid = orders.get("avoid", {}).get(self._request.name, self.avoid)
         expired = self._request.lease is not None and asked - self._heard > self._request.lease
-        self.stop = self.stop or orders.get("stop", {}).get(self._request.name) or ("lease" if expired else None)
+        if stop := orders.get("stop", {}).get(self._request.name) or ("lease" if expired else None):
+            self.stop = self.stop or stop
 
     def _read(self) -> dict[str, Any] | None:
         try:

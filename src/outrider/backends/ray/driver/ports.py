@@ -32,7 +32,8 @@ class Group(Protocol):
 class Cluster(Protocol):
     def nodes(self) -> list[Node]: ...
 
-    def reserve(self, name: str, bundle: Mapping[str, float], selectors: Sequence[Selector]) -> Group: ...
+    def reserve(self, name: str, bundle: Mapping[str, float], selectors: Sequence[Selector]) -> Group:
+        """Raises ValueError for a request that can never be met as it is written."""
 
     def draining_nodes(self) -> Mapping[str, int]: ...
 

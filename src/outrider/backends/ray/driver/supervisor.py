@@ -78,9 +78,7 @@ class Supervisor:
             self._check_go_on()
             wanted = self._selectors() if self._survey() else selectors
             if wanted != selectors:  # a group cannot be changed
-                self._release()
-                name = f"{self._request.name}-{next(self._groups_made)}"
-                self._group = self._cluster.reserve(name, needs.bundle, wanted) if wanted else None
+                self._reserve(wanted)
                 selectors = wanted
             nodes = self._wait_a_while()
             if nodes:
@@ -89,6 +87,15 @@ class Supervisor:
             told, reason = reason, needs.why_waiting(self._known_nodes, self._drains.deadlines)
             if reason != told:
                 self._log.say("queued", reason=reason)
+
+    def _reserve(self, selectors: list[placement.Selector] | None) -> None:
+        self._release()
+        if selectors:
+            name = f"{self._request.name}-{next(self._groups_made)}"
+            try:
+                self._group = self._cluster.reserve(name, self._request.needs.bundle, selectors)
+            except ValueError as error:
+                raise _EndedError({"kind": "bad-request", "detail": str(error)}) from None
 
     def _selectors(self) -> list[placement.Selector] | None:
         nodes, draining = self._known_nodes, self._drains.deadlines
@@ -147,7 +154,8 @@ class Supervisor:
             crew.tell(rank, start={**start, "rank": rank})
 
     def _see_through(self, crew: Crew, nodes: list[Node]) -> Ending:
-        told, give_up = None, None
+        told: dict[str, Any] | None = None
+        give_up: float | None = None
         while crew.working and (give_up is None or time.monotonic() < give_up):
             crew.listen(_TICK)
             notice = self._drains.notice_for(nodes)
