@@ -85,9 +85,9 @@ class Result(Mapping[str, JobResult]):
 
     def _account(self, job: JobState) -> str:
         lines = [f"{job.job.name} {job.outcome}: {job.reason}"]
-        incident = digest.failure(job)
-        if incident.attempt and (tail := incident.log_tail(self.folder, _LOG_LINES)):
-            lines += [f"  log: {self.folder / incident.attempt.log}", *(f"  | {line}" for line in tail)]
+        last = job.attempts[-1] if job.attempts else None
+        if last and (tail := digest.setback(job, last).log_tail(self.folder, _LOG_LINES)):
+            lines += [f"  log: {self.folder / last.log}", *(f"  | {line}" for line in tail)]
         return "\n".join(lines)
 
     def _attempt(self, attempt: AttemptState, scheduler_id: str) -> AttemptResult:
