@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from outrider.api.runs import Result
+    from outrider.api.results import Result
     from outrider.api.slots import Slot
 
 _MARK = "outrider_pool"
@@ -70,16 +70,18 @@ def outrider_run(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPa
 
     def run(scenario: Any, *, check: bool = True, **options: Any) -> Result:
         __tracebackhide__ = True
-        from outrider.api import runs
+        from outrider.api.runs import run as run_to_end
         from outrider.api.slot_notes import notes_on
 
         policy = "skip" if request.node.stash.get(_SKIPS, True) else "error"
         options["defaults"] = {"on_no_capacity": policy, **(options.get("defaults") or {})}
         options["out"] = options.get("out") or tmp_path_factory.mktemp("outrider") / "run"
-        result = runs.run(scenario, **options)
-        notes, starved = notes_on(options["out"])
+        result = run_to_end(scenario, **options)
+        notes, starved = notes_on(result.folder)
         request.node.user_properties += [(_NOTE, note) for note in notes]
         if check:
+            if result.exit_code:
+                request.node.stash[_SKIPS] = False  # a job that lacked capacity and was not skipped asked for an error
             result.raise_for_outcome()
             if starved:
                 pytest.skip(starved)

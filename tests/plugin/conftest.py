@@ -9,7 +9,10 @@ from tests.support import ROOT
 
 @pytest.fixture
 def suite(pytester, monkeypatch):
-    """Run a test file, with only the plugins that it needs, since loading the others takes longest."""
+    """Run a test file, with only the plugins that it needs, since loading the others takes longest.
+
+    One that imports more of Outrider must run `apart`: pytester unloads new modules, which leaves two of each class.
+    """
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
 

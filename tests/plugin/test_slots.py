@@ -58,6 +58,7 @@ def test_outcomes_follow_whose_fault_it_is(suite, toy, tmp_path):
     assert toy.phase("starves") == "gone"
 
 
+@pytest.mark.system
 def test_a_slot_time_out_skips_or_errs_and_the_summary_tells_the_wait(suite):
     source = """
         @pytest.mark.outrider_pool("p", timeout="1s")

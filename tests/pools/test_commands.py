@@ -54,6 +54,7 @@ class TestSlot:
                 assert [is_alive(pid) for pid in pids] == [False] * 3
             assert holder.wait() == (143 if number == signal.SIGTERM else -9)
 
+    @pytest.mark.system
     def test_a_command_that_is_still_ending_keeps_a_dead_holders_slot(self):
         script = "trap 'echo ending; read _; exit' TERM; echo ready; while :; do sleep 1 & wait; done"
         with running([*SLOT, "--", "sh", "-c", script]) as holder:

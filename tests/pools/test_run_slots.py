@@ -11,9 +11,10 @@ from outrider.model.identity import ProcessId
 from outrider.model.plan import Cluster, Job, Plan, Pool, Source
 from outrider.model.steps import SlotBusy, SlotGranted
 from outrider.pools.ledger import Holder, JobRef, Ticket
+from outrider.pools.member import user_name
 from outrider.pools.reclaim import SILENCE, Orphan
 from outrider.pools.store import locate
-from outrider.runner.reclaim import Reclaimer
+from outrider.runner.reclaim import STRANGERS_GRACE, Reclaimer
 from outrider.runner.reclaim_clusters import digest_of, remember_cluster
 from outrider.runner.slots import Slots
 from outrider.runner.tracking import SETTLE
@@ -161,7 +162,7 @@ class TestReclaimer:
 
     def is_gone(self, job, *, after=0.0, holder=None):
         self.now += after
-        holder = holder or Holder(ProcessId.of(os.getpid()), "me", left=True)
+        holder = holder or Holder(ProcessId.of(os.getpid()), user_name(), left=True)
         return bool(self.reclaimer([Orphan(Ticket("a", "h", "job", held=True, jobs=(job,)), holder)]))
 
     @pytest.fixture(autouse=True)
@@ -196,6 +197,11 @@ class TestReclaimer:
         toy.put("1", name="a stranger")
         assert self.is_gone(JobRef("toy", digest_of(TOY), "1", "ours"))
         assert toy.calls("stop") == []
+
+    def test_another_users_job_that_we_cannot_see_gets_time_to_be_stopped(self):
+        job, holder = JobRef("toy", digest_of(TOY), "1", "theirs"), Holder(ProcessId.of(1), "a stranger", left=True)
+        assert not self.is_gone(job, holder=holder)
+        assert self.is_gone(job, holder=holder, after=STRANGERS_GRACE)
 
     def test_only_a_cluster_that_this_user_knows_is_asked(self, toy):
         cluster = Cluster("far", "toy", options={"address": "elsewhere"})

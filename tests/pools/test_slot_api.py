@@ -228,6 +228,7 @@ class TestDeath:
             wait_until(lambda: not held())
             assert toy.phase("j") == "gone"
 
+    @pytest.mark.system
     def test_without_the_watcher_gc_and_the_next_waiter_stop_it(self, toy):
         toy.put("j")
         with python(self.HOLDER, "unwatched") as holder:

@@ -14,7 +14,7 @@ from outrider.runner.tracking import SETTLE, Pace, Quarry, stop_all
 
 log = logging.getLogger("outrider.pools")
 
-UNKNOWN_TIMEOUT = 60.0  # how long a scheduler that answers may deny knowing the job
+UNKNOWN_TIMEOUT = 60.0  # how long a job may take to appear in its scheduler
 
 _INFRASTRUCTURE = {
     "preempted": "was preempted",
@@ -92,7 +92,7 @@ class TrackedJob:
                         self.queued = answered - began
                     if exceeded := limits.check(self.id, sighting, answered - began):
                         return exceeded
-                elif answered - known > UNKNOWN_TIMEOUT:
+                elif answered - known > (SETTLE if quarry.last else UNKNOWN_TIMEOUT):
                     break
             if not quarry.gone:
                 time.sleep(min(pace.next(), limits.left(time.monotonic() - began)))

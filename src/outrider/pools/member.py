@@ -60,7 +60,7 @@ class Member:
         self._listener = listener
         self._clock = clock
         self._sweeper = Sweeper(find_gone, clock)
-        self._me = Holder(ProcessId.of(os.getpid()), _user_name(), lease=lease)
+        self._me = Holder(ProcessId.of(os.getpid()), user_name(), lease=lease)
         self._lock = threading.RLock()
         self._wanted: OrderedDict[str, Ticket] = OrderedDict()
         self._urgent: OrderedDict[str, Ticket] = OrderedDict()  # some of the wanted
@@ -279,7 +279,7 @@ def too_large(pool: str, size: int, units: int) -> str:
     return f"{units} units can never fit in pool `{pool}`, whose size is {size}; ask for fewer, or raise its size"
 
 
-def _user_name() -> str:
+def user_name() -> str:
     try:
         return getpass.getuser()
     except (KeyError, OSError):  # a container's uid often has no name

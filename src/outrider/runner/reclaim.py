@@ -4,6 +4,7 @@ A run's jobs are only waited for, since `resume` may adopt them. Tracked jobs ha
 """
 
 import logging
+import os
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -13,6 +14,7 @@ from outrider.model.errors import OutriderError
 from outrider.model.plan import Cluster, Frozen, Pool
 from outrider.pools.known import known_stores
 from outrider.pools.ledger import JobRef, Record, Ticket
+from outrider.pools.member import user_name
 from outrider.pools.reclaim import SILENCE, Clock, Orphan, Vigil, sort_out
 from outrider.pools.store import open_store
 from outrider.pools.wording import printable, who
@@ -20,6 +22,9 @@ from outrider.runner.reclaim_clusters import cluster_of
 from outrider.runner.tracking import SETTLE, Scheduler, same_job
 
 log = logging.getLogger("outrider.pools")
+
+# A scheduler may hide another user's tracked job from us. Its own watcher frees the slot, if it gets the time.
+STRANGERS_GRACE = 300.0
 
 
 class Reclaimer:
@@ -74,8 +79,10 @@ class Reclaimer:
 
 
 def _in_sight(job: JobRef, orphan: Orphan) -> bool:
-    """Nobody can see the local jobs of another machine."""
-    return job.backend != "local" or orphan.holder.process.is_alive() is not None
+    """Local jobs show only on their own machine, to their own user."""
+    if job.backend != "local":
+        return True
+    return orphan.holder.process.is_alive() is not None and (orphan.holder.user == user_name() or os.geteuid() == 0)
 
 
 def _is_gone(job: JobRef, orphan: Orphan, seen: dict[JobRef, Sighting | None], dead_for: float) -> bool:
@@ -85,6 +92,8 @@ def _is_gone(job: JobRef, orphan: Orphan, seen: dict[JobRef, Sighting | None], d
         return False
     if sighting := seen[job]:
         return sighting.phase == "gone"
+    if not job.run_id and orphan.holder.user != user_name():
+        return dead_for >= STRANGERS_GRACE
     was_accepted = job.id if job.run_id else job.name
     return bool(was_accepted) or dead_for >= SETTLE
 

@@ -25,7 +25,7 @@ log = logging.getLogger("outrider.pools")
 _ADDRESS_OPTIONS: dict[str, tuple[str, ...]] = {
     "local": (),
     "slurm": ("clusters",),
-    "kubernetes": ("kubeconfig", "context", "namespace"),
+    "kubernetes": ("context", "namespace"),
     "ray": ("address",),
     "sagemaker": ("region", "profile", "endpoint_url"),
 }
