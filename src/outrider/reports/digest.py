@@ -87,11 +87,8 @@ class Digest(Analysis):
             self.failing_tests.setdefault(job, []).extend(found.failing)
 
     def failure(self, job: JobState) -> Incident:
-        accepted = [attempt for attempt in job.recent_attempts if attempt.id is not None]
-        if not accepted:
-            return Incident(job, None, job.reason or job.phase)
-        incident, judgement = setback(job, accepted[-1]), accepted[-1].judgement
-        incident.what = job.reason or incident.what or job.phase
+        incident = failure(job)
+        judgement = incident.attempt.judgement if incident.attempt else None
         # The verdict saw one job alone. The survey saw that the same job does well on other nodes.
         culprit = self._culprit(job.job.hosts) if job.job.each else None
         if culprit and judgement and judgement.verdict in ("user", "unclear"):
@@ -195,6 +192,13 @@ def tally(counts: Mapping[Phase, int]) -> str:
     return ", ".join(f"{counts[phase]:,} {phase}" for phase in PHASES if counts.get(phase)) or "no jobs"
 
 
+def failure(job: JobState) -> Incident:
+    accepted = [attempt for attempt in job.recent_attempts if attempt.id is not None]
+    incident = setback(job, accepted[-1]) if accepted else Incident(job, None, "")
+    incident.what = job.reason or incident.what or job.phase
+    return incident
+
+
 def setback(job: JobState, attempt: AttemptState) -> Incident:
     judgement = attempt.judgement
     if judgement is None or judgement.verdict is None:
@@ -215,6 +219,8 @@ def _outcome_in_words(state: RunState) -> str:
     counts, total = state.counts, len(state.jobs)
     jobs = text.plural(total, "job")
     lost = f"the infrastructure failed {counts['errored']:,} more"
+    if counts["failed"] == total == 1:
+        return "The job failed"
     if counts["failed"]:
         return f"{counts['failed']:,} of {jobs} failed" + (f", and {lost}" if counts["errored"] else "")
     if counts["errored"]:
