@@ -1,0 +1,159 @@
+"""An account's SageMaker, apart from any one run."""
+
+import functools
+import re
+import time
+from collections.abc import Awaitable, Mapping, Sequence
+from typing import Any
+
+import botocore.session
+from botocore.validate import ParamValidator
+
+from outrider.backends.sagemaker import jobs
+from outrider.backends.sagemaker.aws import Aws, AwsError
+from outrider.backends.sagemaker.options import CLUSTER_ONLY, Options, job_options, read_options
+from outrider.backends.sagemaker.session import SageMakerSession
+from outrider.backends.sagemaker.status import ENDED, TrainingJob
+from outrider.backends.sagemaker.storage import split_uri
+from outrider.backends.sagemaker.submission import (
+    FOLDER_VARIABLE,
+    HOST_VARIABLE,
+    LONGEST,
+    USER_VARIABLE,
+    user_name,
+)
+from outrider.backends.sagemaker.transcript import LOG_GROUP
+from outrider.model.backend import Backend, Checkup, RunContext, Session, Sighting
+from outrider.model.durations import format_duration
+from outrider.model.errors import InputError
+from outrider.model.names import ATTEMPT_PREFIX, run_id_of
+from outrider.model.plan import Cluster, Job
+
+_OLDEST_LIVE_JOB = 2 * LONGEST  # the longest wait, then the longest run
+_STORAGE_ADVICE = "set the cluster's `storage` to s3://BUCKET/PREFIX"
+
+
+class SageMakerBackend(Backend):
+    features = frozenset({"image", "bare", "tasks", "exclusive"})
+
+    def __init__(self, cluster: Cluster, environ: Mapping[str, str]) -> None:
+        super().__init__(cluster, environ)
+        self._options = read_options(cluster.options, f"cluster {cluster.name}")
+        if cluster.storage and not re.match("s3://[^/]", cluster.storage):
+            raise InputError(f"cluster {cluster.name}: SageMaker cannot use {cluster.storage!r}; {_STORAGE_ADVICE}")
+        self._aws = Aws(self._options)
+        self._sound_requests: set[str] = set()
+
+    @property
+    def default_parallel(self) -> int:
+        return 32  # the API allows the whole account only a few calls a second
+
+    def check(self, job: Job) -> None:
+        options = job_options(job)
+        if problem := self._request_problem(options) or self._problem(job, options):
+            raise InputError(f"job {job.name}: {problem}")
+
+    def _problem(self, job: Job, options: Options) -> str | None:
+        for key in CLUSTER_ONLY:
+            if key in job.native and getattr(options, key) != getattr(self._options, key):
+                return f"`sagemaker.{key}` belongs to the cluster; set it in [clusters]"
+        needs = {
+            "`image`": job.image,
+            "`sagemaker.role`": options.role,
+            "`sagemaker.instance_type`": options.instance_type
+            or options.request.get("ResourceConfig", {}).get("InstancePreferences"),
+            "the cluster's `storage` (s3://BUCKET/PREFIX)": self.cluster.storage,
+        }
+        if missing := [name for name, value in needs.items() if not value]:
+            return f"to run on SageMaker, set {', '.join(missing)}"
+        if job.time_limit and job.time_limit > LONGEST:
+            return (
+                f"SageMaker runs a job for at most {format_duration(LONGEST)}; lower `time_limit`, and set `resumable`"
+            )
+        return None
+
+    def _request_problem(self, options: Options) -> str | None:
+        """By botocore's model, less the required fields, which we may be the ones to fill in."""
+        if not options.request or repr(options.request) in self._sound_requests:
+            return None
+        complaints = ParamValidator().validate(options.request, _request_shape()).generate_report().splitlines()
+        for complaint in complaints:
+            if not complaint.startswith("Missing required"):
+                return f"in `sagemaker.request`: {complaint}"
+        self._sound_requests.add(repr(options.request))
+        return None
+
+    def session(self, run: RunContext) -> Session:
+        return SageMakerSession(self._aws, self.cluster, self.environ, run)
+
+    async def doctor(self) -> list[Checkup]:
+        call = self._aws.call
+        listing = call("sagemaker", "list_training_jobs", MaxResults=1)
+        checkups = [
+            await _try("SageMaker", listing, "check the region, the credentials and sagemaker:ListTrainingJobs")
+        ]
+        if checkups[0].status != "ok":
+            return checkups
+        streams = call("logs", "describe_log_streams", logGroupName=LOG_GROUP, limit=1)
+        checkups.append(await _try("CloudWatch", streams, f"allow logs:DescribeLogStreams on {LOG_GROUP}"))
+        if self.cluster.storage:
+            bucket, prefix = split_uri(self.cluster.storage)
+            objects = call("s3", "list_objects_v2", Bucket=bucket, Prefix=prefix, MaxKeys=1)
+            checkups.append(await _try("storage", objects, f"create the bucket {bucket}, or allow s3:ListBucket on it"))
+        else:
+            checkups.append(Checkup("storage", "warning", "not set, so jobs can only be tracked", _STORAGE_ADVICE))
+        if not self._options.role:
+            checkups.append(Checkup("role", "warning", "not set, so each job must name one", "set `sagemaker.role`"))
+        return checkups
+
+    async def nodes(self, job: Job) -> list[str]:
+        raise InputError(f"job {job.name}: SageMaker starts new machines for each job, so `each` has none to go over")
+
+    async def find(self, run_id: str | None = None) -> list[Sighting]:
+        prefix = f"{ATTEMPT_PREFIX}{run_id}-" if run_id else ATTEMPT_PREFIX
+        names = [
+            line["TrainingJobName"]
+            async for page in jobs.pages(self._aws, prefix, time.time() - _OLDEST_LIVE_JOB)
+            for line in page
+            if line["TrainingJobStatus"] not in ENDED and run_id_of(line["TrainingJobName"])
+        ]
+        described = [await jobs.describe(self._aws, name) for name in names if name.startswith(prefix)]
+        live = (job for job in described if job and job.phase != "gone")
+        return [_sighting(job) for job in live if run_id or job.environment.get(USER_VARIABLE) == user_name()]
+
+    async def inspect(self, ids: Sequence[str]) -> dict[str, Sighting]:
+        described = {key: await jobs.describe(self._aws, name) for key in ids if (name := jobs.name_in(key))}
+        return {key: _sighting(job) for key, job in described.items() if job}
+
+    async def stop(self, ids: Sequence[str]) -> None:
+        await jobs.stop(self._aws, filter(None, map(jobs.name_in, ids)))
+
+    async def close(self) -> None:
+        self._aws.close()
+
+
+@functools.cache
+def _request_shape() -> Any:
+    return botocore.session.get_session().get_service_model("sagemaker").shape_for("CreateTrainingJobRequest")
+
+
+async def _try(subject: str, call: Awaitable[object], fix: str) -> Checkup:
+    try:
+        await call
+    except AwsError as error:
+        if error.code != "ResourceNotFoundException":  # the log group appears with the account's first job
+            return Checkup(subject, "problem", str(error), fix)
+    return Checkup(subject, "ok", "can be read")
+
+
+def _sighting(job: TrainingJob) -> Sighting:
+    return Sighting(
+        id=job.name,
+        phase=job.phase,
+        name=job.name,
+        reason=job.message if job.phase == "queued" else "",
+        ending=job.ending,
+        run_id=run_id_of(job.name),
+        run_folder=job.environment.get(FOLDER_VARIABLE),
+        run_host=job.environment.get(HOST_VARIABLE),
+    )

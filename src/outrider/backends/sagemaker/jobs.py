@@ -1,0 +1,54 @@
+"""Listing, describing and stopping training jobs."""
+
+import re
+from collections.abc import AsyncIterator, Iterable
+
+from outrider.backends.sagemaker.aws import Aws, AwsError, Reply
+from outrider.backends.sagemaker.status import TrainingJob
+
+_NAME = re.compile(r"[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?")
+
+
+def name_in(text: str) -> str | None:
+    """From a job's name or its ARN. None if no job can be called that."""
+    name = text.rpartition(":training-job/")[2]
+    return name if _NAME.fullmatch(name) else None
+
+
+async def pages(aws: Aws, name_part: str, created_after: float) -> AsyncIterator[list[Reply]]:
+    """Newest first. The name is matched after paging, so a page may be empty and still not be the last."""
+    query = {"NameContains": name_part, "CreationTimeAfter": created_after, "MaxResults": 100}
+    query.update(SortBy="CreationTime", SortOrder="Descending")
+    while True:
+        page = await aws.call("sagemaker", "list_training_jobs", **query)
+        yield page["TrainingJobSummaries"]
+        if not page.get("NextToken"):
+            return
+        query["NextToken"] = page["NextToken"]
+
+
+async def describe(aws: Aws, name: str) -> TrainingJob | None:
+    try:
+        return TrainingJob(await aws.call("sagemaker", "describe_training_job", TrainingJobName=name))
+    except AwsError as error:
+        if _is_unknown(error):
+            return None
+        raise
+
+
+async def stop(aws: Aws, names: Iterable[str]) -> None:
+    """Tries all of them before it raises."""
+    failures = []
+    for name in names:
+        try:
+            await aws.call("sagemaker", "stop_training_job", TrainingJobName=name)
+        except AwsError as error:
+            if not _is_unknown(error) and not (error.code == "ValidationException" and "in status" in error.detail):
+                failures.append(error)
+    if failures:
+        raise failures[0]
+
+
+def _is_unknown(error: AwsError) -> bool:
+    said_so = re.search("(?i)not found|could not find", error.detail)
+    return error.code == "ResourceNotFound" or (error.code == "ValidationException" and bool(said_so))

@@ -1,0 +1,58 @@
+"""The `sagemaker` table of a cluster or a job."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+
+from outrider.model.errors import InputError
+from outrider.model.plan import Job
+
+CLUSTER_ONLY = ("region", "profile", "endpoint_url")
+
+# Fields of `request` that we depend on, and what to set instead.
+_SET_BY_US = {
+    "TrainingJobName": "an attempt's name is how Outrider finds it again",
+    "RoleArn": "use `sagemaker.role`",
+    "AlgorithmSpecification.TrainingImage": "use `image`",
+    "AlgorithmSpecification.ContainerEntrypoint": "use `command`",
+    "AlgorithmSpecification.ContainerArguments": "use `command`",
+    "ResourceConfig.InstanceCount": "use `nodes`",
+    "ResourceConfig.InstanceGroups": "use `nodes` and `sagemaker.instance_type`",
+    "OutputDataConfig.S3OutputPath": "use the cluster's `storage`",
+    "CheckpointConfig": "use `checkpoint_dir`",
+    "EnableManagedSpotTraining": "use `sagemaker.spot`",
+    "RetryStrategy": "use `retries`, as two parties that restart one job run it twice",
+}
+
+
+class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    region: str | None = None
+    profile: str | None = None
+    endpoint_url: str | None = None
+    role: str | None = None
+    instance_type: str | None = None
+    volume_gb: Annotated[int, msgspec.Meta(ge=1)] = 30
+    spot: bool = False
+    request: dict[str, Any] = {}
+
+
+def read_options(table: Mapping[str, Any], owner: str) -> Options:
+    try:
+        options = msgspec.convert(table, Options)
+    except msgspec.ValidationError as error:
+        keys = ", ".join(Options.__struct_fields__)
+        raise InputError(f"{owner}: in its `sagemaker` table: {error}. The keys are {keys}") from None
+    if options.role and not re.fullmatch(r"arn:aws[a-z-]*:iam::[0-9]{12}:role/.+", options.role):
+        raise InputError(f"{owner}: `sagemaker.role` must be a whole ARN, such as arn:aws:iam::123456789012:role/NAME")
+    for path, advice in _SET_BY_US.items():
+        outer, _, inner = path.partition(".")
+        value = options.request.get(outer)
+        if value is not None and (not inner or (isinstance(value, dict) and inner in value)):
+            raise InputError(f"{owner}: `sagemaker.request.{path}` cannot be set; {advice}")
+    return options
+
+
+def job_options(job: Job) -> Options:
+    return read_options(job.native, f"job {job.name}")

@@ -1,0 +1,152 @@
+"""An attempt as a CreateTrainingJob request, and the files that it finds in its input channel.
+
+The API allows 256 characters per argument and 512 per variable, and shows both to the whole account. So the command
+and the environment travel in the channel, which SageMaker downloads before the container starts.
+"""
+
+import getpass
+import json
+import math
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from outrider.backends.common import bundle
+from outrider.backends.common.launches import bare_arguments, launch_for
+from outrider.backends.sagemaker.options import Options, job_options
+from outrider.backends.sagemaker.storage import Storage
+from outrider.model.backend import Attempt, RunContext
+from outrider.model.plan import Cluster, Job
+
+CHANNEL = "outrider"
+
+# A listing shows no tags, and tagging takes another permission. A description shows these.
+USER_VARIABLE, HOST_VARIABLE, FOLDER_VARIABLE = "OUTRIDER_RUN_USER", "OUTRIDER_RUN_HOST", "OUTRIDER_RUN_DIR"
+
+DAY = 86400
+LONGEST = 28 * DAY  # of each of the service's limits
+MARGIN = 1800  # the service's limits lie this far behind ours, since its clock also runs during downloads
+
+_LONGEST_VALUE = 512
+_ACCELERATED = re.compile(r"ml\.(p|g|trn|inf)[0-9]")
+_OUTPUTS, _CHECKPOINTS = "output/data", "checkpoints"
+
+# SAGEMAKER_BASE_DIR is how SageMaker's own toolkit lets /opt/ml be moved.
+_BASE = 'base="${SAGEMAKER_BASE_DIR:-/opt/ml}"'
+_ENTRY_POINT = ["/bin/sh", "-c", f'{_BASE}; . "$base/input/data/{CHANNEL}/start.sh"']
+_RUN_AGENT = (
+    f'import sys; sys.path.append(sys.argv[1] + "/node.zip"); from {bundle.PACKAGE}.sagemaker import main; '
+    'sys.exit(main(sys.argv[1] + "/launch.json", sys.argv[2]))'
+)
+_START_AGENT = f"""\
+for python in python3 python; do
+    if "$python" -c 'import sys; sys.exit(sys.version_info < (3, 8))' 2>/dev/null; then
+        exec "$python" -I -c {shlex.quote(_RUN_AGENT)} "$base/input/data/{CHANNEL}" "$base"
+    fi
+done
+advice={shlex.quote(bundle.NO_PYTHON_ADVICE)}
+echo "outrider: $advice"
+echo "$advice" > "$base/output/failure"
+exit 127
+"""
+
+
+def user_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        return str(os.getuid())
+
+
+def request_for(attempt: Attempt, run: RunContext, storage: Storage) -> dict[str, Any]:
+    job, options = attempt.job, job_options(attempt.job)
+    source = {
+        "S3DataType": "S3Prefix",
+        "S3Uri": storage.launch_uri(attempt),
+        "S3DataDistributionType": "FullyReplicated",
+    }
+    origin = {USER_VARIABLE: user_name(), HOST_VARIABLE: os.uname().nodename, FOLDER_VARIABLE: str(run.folder)}
+    request: dict[str, Any] = {
+        "TrainingJobName": attempt.name,
+        "RoleArn": options.role,
+        "AlgorithmSpecification": {
+            "TrainingImage": job.image,
+            "TrainingInputMode": "File",
+            "ContainerEntrypoint": _ENTRY_POINT,
+        },
+        "ResourceConfig": {"InstanceCount": job.nodes, "VolumeSizeInGB": options.volume_gb},
+        "InputDataConfig": [{"ChannelName": CHANNEL, "DataSource": {"S3DataSource": source}, "InputMode": "File"}],
+        "OutputDataConfig": {"S3OutputPath": storage.job_uri(attempt)},
+        "StoppingCondition": _stopping_condition(attempt, options),
+        "Environment": {name: value for name, value in origin.items() if len(value) <= _LONGEST_VALUE},
+    }
+    if options.instance_type:
+        request["ResourceConfig"]["InstanceType"] = options.instance_type
+    if options.spot:
+        request["EnableManagedSpotTraining"] = True
+    if checkpoints := storage.checkpoint_uri(attempt):
+        request["CheckpointConfig"] = {"S3Uri": checkpoints}
+    return dict(_merged(request, options.request))
+
+
+def _stopping_condition(attempt: Attempt, options: Options) -> dict[str, int]:
+    """All that ends a job whose runner and guard are both dead."""
+    queue_timeout = attempt.job.queue_timeout
+    running = DAY if attempt.time_limit is None else min(math.ceil(attempt.time_limit) + MARGIN, LONGEST)
+    running = options.request.get("StoppingCondition", {}).get("MaxRuntimeInSeconds", running)
+    waiting = DAY if queue_timeout is None else min(math.ceil(queue_timeout) + MARGIN, LONGEST)
+    condition = {"MaxRuntimeInSeconds": running}
+    if options.spot:
+        condition["MaxWaitTimeInSeconds"] = min(running + waiting, LONGEST)
+    elif queue_timeout is not None and _ACCELERATED.match(options.instance_type or ""):
+        condition["MaxPendingTimeInSeconds"] = waiting
+    return condition
+
+
+def _merged(ours: Any, theirs: Any) -> Any:
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        return {**ours, **{key: _merged(ours.get(key), value) for key, value in theirs.items()}}
+    return [*ours, *theirs] if isinstance(ours, list) and isinstance(theirs, list) else theirs
+
+
+def channel_texts(attempt: Attempt, run: RunContext, cluster: Cluster, inherited: Mapping[str, str]) -> dict[str, str]:
+    job = attempt.job
+    checkpoints = job.checkpoint_dir if job.checkpoint_dir and os.path.isabs(job.checkpoint_dir) else _CHECKPOINTS
+    env = {**inherited, **job.env}
+    if job.bare:
+        return {"start.sh": _start_bare(job, attempt.number, env, checkpoints)}
+    launch = launch_for(
+        attempt,
+        run,
+        cluster,
+        job_folder="",
+        home=None,
+        env=env,
+        output_dir=_OUTPUTS,
+        checkpoint_dir=checkpoints,
+        attempts_dir=None,
+        lease=None,
+        send_files=job.junit,  # SageMaker may not upload the outputs of a job that failed
+    )
+    return {"start.sh": _START_AGENT, "launch.json": json.dumps(launch, indent=2) + "\n"}
+
+
+def channel_files(
+    attempt: Attempt, run: RunContext, cluster: Cluster, inherited: Mapping[str, str]
+) -> dict[str, bytes]:
+    files = {name: os.fsencode(text) for name, text in channel_texts(attempt, run, cluster, inherited).items()}
+    return files if attempt.job.bare else {**files, "node.zip": bundle.archive()}
+
+
+def _start_bare(job: Job, number: int, env: Mapping[str, str], checkpoints: str) -> str:
+    variables = {"OUTRIDER_JOB": job.name, "OUTRIDER_ATTEMPT": number, "OUTRIDER_NODES": job.nodes, **env}
+    start = "" if os.path.isabs(checkpoints) else '"$base"/'
+    lines = [
+        f'export OUTRIDER_OUTPUT_DIR="$base"/{_OUTPUTS} OUTRIDER_CHECKPOINT_DIR={start}{shlex.quote(checkpoints)}',
+        *(f"export {shlex.quote(f'{name}={value}')}" for name, value in variables.items()),
+        *([f"cd -- {shlex.quote(job.cwd)} || exit"] if job.cwd else []),
+        f"exec {shlex.join(bare_arguments(job))}",
+    ]
+    return "\n".join(lines) + "\n"
