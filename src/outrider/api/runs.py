@@ -2,15 +2,13 @@
 
 import asyncio
 import functools
+import json
 import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
-
-import tomli_w
 
 from outrider import spec
 from outrider.api.jobs import Job, as_toml
@@ -128,7 +126,7 @@ def _loader(scenario: Scenario, options: RunOptions) -> Callable[[], spec.Loaded
     patterns = options.get("patterns", ())
     settings: dict[str, Any] = {
         "cluster": options.get("cluster"),
-        "overrides": [f"{key}={_toml_text(key, value)}" for key, value in overrides.items()],
+        "overrides": [f"{key}={_inline(as_toml(value))}" for key, value in overrides.items()],
         "patterns": [patterns] if isinstance(patterns, str) else patterns,
         "fallbacks": as_toml(options.get("defaults", {})),
         "list_nodes": list_nodes,
@@ -149,10 +147,12 @@ def _tables(jobs: Job | Iterable[Job]) -> dict[str, Any]:
     return tables
 
 
-def _toml_text(key: str, value: Any) -> str:
-    # Inside an array a table is written inline, and inside two it is never turned into a [[section]].
-    with suppress(TypeError):
-        return (
-            tomli_w.dumps({"v": [[as_toml(value)]]}).partition("=")[2].strip()[1:-1].strip(", \n")[1:-1].strip(", \n")
-        )
-    raise InputError(f"the override `{key}` is {value!r}, which a scenario cannot hold")
+def _inline(value: Any) -> str:
+    """As TOML on one line, which is what --set reads."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_inline(str(key))} = {_inline(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_inline, value)) + "]"
+    if not isinstance(value, str | int | float):
+        raise InputError(f"an override holds {value!r}, which a scenario cannot")
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

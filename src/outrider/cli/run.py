@@ -51,6 +51,7 @@ class _CommandAfterDashes(click.Command):
 @click.pass_context
 def run(
     ctx: click.Context,
+    /,
     scenario: Path | None,
     cluster: str | None,
     out: Path | None,

@@ -270,8 +270,7 @@ class Core:
     def _make_ready(self, job: JobState, *, first: bool = False) -> None:
         name, halting = job.job.name, self.state.halting
         if halting:
-            if halting.reason != "orphaned":
-                self._proceed(job, End("cancelled"))
+            self._stand_down(job, halting)
             return
         if self._graph.should_stop(job.job):
             self._proceed(job, retry.no_longer_needed(job))
@@ -322,14 +321,17 @@ class Core:
         if not outranks or self.state.exit_code is not None:
             return
         self._record(halting)
-        orphaned = halting.reason == "orphaned"
         for attempt in self.state.live.values():
-            self._stop(attempt, "orphaned" if orphaned else "cancelled")
+            self._stop(attempt, "orphaned" if halting.reason == "orphaned" else "cancelled")
         for job in self.state.jobs.values():
-            if job.phase == "waiting" and orphaned:
-                self._vacate(job)
-            elif job.phase == "waiting":
-                self._proceed(job, End("cancelled"))
+            if job.phase == "waiting":
+                self._stand_down(job, halting)
+
+    def _stand_down(self, job: JobState, halting: Halting) -> None:
+        if halting.reason == "orphaned":  # it waits for a resume
+            self._vacate(job)
+        else:
+            self._proceed(job, End("cancelled"))
 
     def _stop(self, attempt: AttemptState, reason: StopReason) -> None:
         """The one cancel path."""

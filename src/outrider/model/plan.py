@@ -3,7 +3,7 @@
 The journal stores these classes without their defaults, so a default is part of its format: never change one.
 """
 
-from typing import Any, Literal
+from typing import Any, Literal, dataclass_transform
 
 from msgspec import Struct
 
@@ -14,6 +14,7 @@ Outcome = Literal["passed", "failed", "errored", "skipped", "cancelled"]
 CommandLine = str | tuple[str, ...]
 
 
+@dataclass_transform(frozen_default=True)
 class Frozen(Struct, frozen=True, omit_defaults=True, gc=False):
     """Base of the immutable values. They hold no cycles, so the garbage collector can skip them."""
 

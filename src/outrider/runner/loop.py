@@ -18,6 +18,7 @@ from outrider.model.records import Entry, Halting, Judged, Judgement
 from outrider.model.steps import Command, Event
 from outrider.runner.channel import Channel
 from outrider.runner.clusters import attempt_of, context_of, load_backends
+from outrider.runner.commits import Committer
 from outrider.runner.debuglog import logging_to
 from outrider.runner.tenure import CANCEL_FILE, Tenure
 
@@ -48,7 +49,7 @@ class Runner:
         self._wake_from_any_thread: Callable[[], object] = lambda: None
         self._woken = asyncio.Event()
         self._judges = asyncio.Semaphore(_JUDGES)
-        self._after_sync: list[Command] = []
+        self._committer = Committer(tenure.journal)
 
         run = context_of(self._state, tenure.folder)
         self._backends = load_backends(self._state.plan, tenure.environ)
@@ -90,13 +91,13 @@ class Runner:
         log.debug("run %s: %d jobs, %d live attempts", state.run_id, len(state.jobs), len(state.live))
         if self._slots and not state.attempts and not self._events:
             await asyncio.to_thread(self._slots.check)
-        adopted = [self._attempt(name) for name in state.live]
+        # Stuck attempts too: they hold their slots until they are seen to go.
+        adopted = [self._attempt(name) for name, attempt in state.attempts.items() if attempt.ending is None]
         for name, channel in self._channels.items():
             await channel.open([attempt for attempt in adopted if attempt.job.cluster == name])
         if self._slots:
-            for held in state.attempts.values():
-                if held.ending is None:
-                    self._slots.adopt(held.name, state.jobs[held.job].job, held.id)
+            for attempt in adopted:
+                self._slots.adopt(attempt.name, attempt.job, attempt.id)
             self._slots.start()
 
     async def _serve(self) -> None:
@@ -137,15 +138,8 @@ class Runner:
                 timer.cancel()
 
     def _commit(self, entry: Entry, commands: list[Command]) -> None:
-        if entry.records:
-            self._tenure.journal.append(entry)
-        # Only a submit is worth a sync of its own. A forget waits for the next, and the rest is safe to repeat.
-        self._after_sync += (command for command in commands if isinstance(command, steps.Forget))
-        if any(isinstance(command, steps.Submit | steps.Cancel) for command in commands):
-            self._tenure.journal.sync()
-        for command in commands:
-            if not isinstance(command, steps.Forget):
-                self._carry_out(command)
+        for command in self._committer.commit(entry, commands):
+            self._carry_out(command)
         if self._slots:
             for record in entry.records:
                 if isinstance(record, Accepted):
@@ -154,9 +148,7 @@ class Runner:
             self._view.on_entry(entry)
 
     def _sync(self) -> None:
-        self._tenure.journal.sync()
-        waiting, self._after_sync = self._after_sync, []
-        for command in waiting:
+        for command in self._committer.flush():
             self._carry_out(command)
 
     def _carry_out(self, command: Command) -> None:
@@ -235,7 +227,7 @@ class Runner:
             self._state.jobs[each.job].job.cluster for each in self._state.attempts.values() if not each.ending
         }
         for name, channel in self._channels.items():
-            await channel.close(idle=name not in unsettled and not self._after_sync)
+            await channel.close(idle=name not in unsettled and not self._committer.held_back)
             await self._backends[name].close()
         if self._slots:
             await asyncio.to_thread(self._slots.close)

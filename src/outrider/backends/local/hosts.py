@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-import outrider
+from outrider import node
 from outrider.backends.common.messages import Message
 from outrider.backends.local.census import HOST_VARIABLE
 from outrider.model.identity import ProcessId
@@ -44,7 +44,7 @@ class OwnHost:
         events = events_folder / f"{time.time_ns()}.jsonl"
         with events.open("xb") as file, (events_folder.parent / "debug.log").open("ab") as errors:
             self._process = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", _START, Path(outrider.__file__).parent.parent, events],
+                [sys.executable, "-I", "-S", "-c", _START, Path(node.__file__).parents[2], events],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,

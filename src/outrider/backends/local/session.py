@@ -89,7 +89,8 @@ class LocalSession(Session):
         else:
             await self._news.wait()
         self._news.clear()
-        for host in [*self._earlier, *filter(None, [self._host])]:
+        hosts: list[OwnHost | EarlierHost] = [*self._earlier, *filter(None, [self._host])]
+        for host in hosts:
             for message in host.take():
                 self._hear(host, message)
             if not host.alive:

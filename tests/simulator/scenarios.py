@@ -1,0 +1,49 @@
+"""Small random plans that the scenario reader would accept."""
+
+from outrider.model.plan import Cluster, Job, Plan, Pool, Source
+
+POOL_SIZE = 3
+
+
+def random_plan(rng):
+    jobs, groups = [], []
+    for index in range(rng.randint(1, 4)):
+        group, keys = f"g{index}", _random_keys(rng)
+        for key in ("needs", "after", "after_start"):
+            if groups and rng.random() < 0.3:
+                keys[key] = (rng.choice([*groups, rng.choice(jobs).name]),)
+        copies = rng.choice([1, 1, 2, 3])
+        names = [group] if copies == 1 else [f"{group}[{copy}]" for copy in range(copies)]
+        jobs += [Job(name=name, group=group, cluster="c", command="work", **keys) for name in names]
+        groups.append(group)
+
+    max_parallel = rng.choice([None, None, 1, 2, 3])
+    if max_parallel != 1:
+        for index in range(rng.choice([0, 0, 1, 2])):
+            server, client = f"server{index}", f"client{index}"
+            jobs.append(Job(name=server, group=server, cluster="c", command="serve", stop_after=(client,)))
+            jobs.append(Job(name=client, group=client, cluster="c", command="work", after_start=(server,)))
+    return Plan(
+        name="simulated",
+        source=Source("/"),
+        jobs=tuple(jobs),
+        clusters={"c": Cluster("c", "fake", stop_timeout=120.0)},
+        pools={"p": Pool("p", POOL_SIZE)},
+        max_parallel=max_parallel,
+        max_failures=rng.choice([None, None, None, 1, 2]),
+    )
+
+
+def _random_keys(rng):
+    keys = {"retries": rng.randint(0, 2), "retry_delay": rng.choice([0.0, 5.0]), "nodes": rng.choice([1, 1, 2])}
+    if rng.random() < 0.4:
+        keys |= {"pool": "p", "pool_units": rng.randint(1, POOL_SIZE), "slot_timeout": rng.choice([None, 20.0])}
+    if rng.random() < 0.3:
+        keys |= {"queue_timeout": 8.0, "on_no_capacity": rng.choice(["error", "skip"])}
+    if rng.random() < 0.3:
+        keys |= {"resumable": True, "attempts_without_progress": 2, "total_time_limit": rng.choice([None, 25.0])}
+    if rng.random() < 0.3:
+        keys["time_limit"] = 30.0
+    if rng.random() < 0.2:
+        keys["delay"] = 3.0
+    return keys

@@ -1,0 +1,117 @@
+"""Replay one failure with OUTRIDER_SEED=N pytest tests/simulator -k seeded."""
+
+import os
+import shutil
+from collections import Counter
+
+import pytest
+
+from outrider.core import Core, engine, graph, retry
+from outrider.journal import writer
+from outrider.model import records, steps
+from outrider.runner.commits import Committer
+from tests.simulator.world import World
+
+CHOSEN_SEED = os.environ.get("OUTRIDER_SEED")
+
+
+@pytest.fixture
+def simulate(tmp_path, monkeypatch):
+    # The simulator decides what a crash loses, so a real sync would only cost time.
+    monkeypatch.setattr(writer, "_sync", lambda descriptor: None)
+    monkeypatch.setattr(writer, "_sync_folder", lambda folder: None)
+
+    def simulate(seeds):
+        seen = Counter()
+        for seed in seeds:
+            world = World(seed, tmp_path / str(seed))
+            try:
+                world.run()
+            except Exception as error:
+                raise AssertionError(f"seed {seed}: {error}") from error
+            seen.update(job.outcome for job in world.state.jobs.values())
+            seen.update(attempt.stop for attempt in world.state.attempts.values())
+            seen.update(crashes=world.crashes, stuck=sum(each.stuck for each in world.state.attempts.values()))
+            shutil.rmtree(world.folder)
+        return seen
+
+    return simulate
+
+
+def test_seeded_histories_keep_the_promises(simulate):
+    assert simulate([int(CHOSEN_SEED)] if CHOSEN_SEED else range(100))
+
+
+@pytest.mark.system
+def test_thousands_of_histories_keep_the_promises_and_reach_every_ending(simulate):
+    seen = simulate(range(100, 2200))
+
+    endings = ["passed", "failed", "errored", "skipped", "cancelled", "stuck", "crashes"]
+    stops = ["orphaned", "stop-after", "queue-timeout", "time-limit"]
+    assert [name for name in endings + stops if seen[name] < 10] == []
+
+
+def submits_without_a_sync(patch):
+    patch(Committer, "commit", lambda self, entry, commands: self._journal.append(entry) or commands)
+
+
+def retries_before_the_attempt_is_gone(patch):
+    patch(Core, "_pass_early", lambda self, job, attempt: self._proceed(job, retry.Again("at once")))
+
+
+def frees_the_slot_at_the_exit_record(patch):
+    honest = Core._pass_early
+
+    def hasty(self, job, attempt):
+        self._commands.append(steps.ReleaseSlot(attempt.name))
+        honest(self, job, attempt)
+
+    patch(Core, "_pass_early", hasty)
+
+
+def takes_needs_for_after(patch):
+    patch(graph.Graph, "_skip", lambda self, names, why: None)
+
+
+def forgets_live_jobs_on_resume(patch):
+    patch(Core, "_adopt", lambda self, attempt: self._proceed(self.state.jobs[attempt.job], retry.Again("lost")))
+
+
+def retries_the_users_fault(patch):
+    honest = retry.after_verdict
+    patch(retry, "after_verdict", lambda *args: retry.Again("hope") if args[2].verdict == "user" else honest(*args))
+
+
+def decides_off_the_record(patch):
+    honest = Core._record
+
+    def forgetful(self, record):
+        honest(self, record)
+        if isinstance(record, records.Blamed):
+            self._records.pop()
+
+    patch(Core, "_record", forgetful)
+
+
+def leaves_before_the_jobs_are_gone(patch):
+    patch(engine.Core, "at_rest", property(lambda self: not self._undecided))
+
+
+@pytest.mark.parametrize(
+    ("plant", "complaint"),
+    [
+        (submits_without_a_sync, "before its intent was on disk"),
+        (retries_before_the_attempt_is_gone, "two live attempts|ran again|retried|too many retries"),
+        (frees_the_slot_at_the_exit_record, "holds no slot"),
+        (takes_needs_for_after, "has not passed|hangs"),
+        (forgets_live_jobs_on_resume, "two live attempts|ran again|retried|too many retries|max_parallel"),
+        (retries_the_users_fault, "the user's fault was retried"),
+        (decides_off_the_record, "replay gives another state"),
+        (leaves_before_the_jobs_are_gone, "left behind"),
+    ],
+)
+def test_a_planted_bug_is_caught(plant, complaint, simulate, monkeypatch):
+    plant(monkeypatch.setattr)
+
+    with pytest.raises(AssertionError, match=rf"seed \d+: .*({complaint})"):
+        simulate(range(200))
