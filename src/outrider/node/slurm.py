@@ -49,6 +49,9 @@ def run(submission: str, batch_node: str | None, environ: dict[str, str]) -> int
         _join_step(launch, place, batch_node, files + ".board")
         # Otherwise an srun in the command would wait for ever for the resources that this step holds.
         environ.setdefault("SLURM_OVERLAP", "1")
+        if not launch.tasks:  # and it would take this step's binding for its own
+            for name in [name for name in environ if name.startswith("SLURM_CPU_BIND")]:
+                del environ[name]
     elif launch.script is not None and environ.get("SLURM_JOB_NUM_NODES", "1") != "1":
         nodes = _ask(["scontrol", "show", "hostnames", environ["SLURM_JOB_NODELIST"]], environ, 10).split()
         launch.nodes, place.address = len(nodes) or launch.nodes, socket.gethostname()

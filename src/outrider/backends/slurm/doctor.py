@@ -101,7 +101,9 @@ async def _on_a_node(slurm: Slurm, cluster: Cluster, job: Job, environ: Mapping[
     try:
         scratch = tempfile.TemporaryDirectory(prefix=".outrider-doctor-", dir=here, ignore_cleanup_errors=True)
     except OSError as error:
-        return [Checkup("run folder", "problem", f"cannot write in {here}: {error.strerror}", "choose another with --out")]
+        return [
+            Checkup("run folder", "problem", f"cannot write in {here}: {error.strerror}", "choose another with --out")
+        ]
     with scratch as name:
         folder = Path(name)
         share = slurm.site.share(RunContext(os.urandom(5).hex(), folder, here, None), folder / "inbox")

@@ -17,8 +17,15 @@ RUNTIMES = ("pyxis", "apptainer", "singularity")
 _OUR_KEYS = ("srun", "python", "container-runtime")
 _NAME = re.compile(r"[a-z][a-z0-9-]+")
 _SHORT = {
-    "a": "array", "C": "constraint", "D": "chdir", "M": "clusters", "N": "nodes",
-    "p": "partition", "W": "wait", "w": "nodelist", "x": "exclude",
+    "a": "array",
+    "C": "constraint",
+    "D": "chdir",
+    "M": "clusters",
+    "N": "nodes",
+    "p": "partition",
+    "W": "wait",
+    "w": "nodelist",
+    "x": "exclude",
 }
 
 _LOG = "the log is always output.log in the attempt's folder"

@@ -134,8 +134,7 @@ def _srun(
         "ntasks": str(job.nodes * (job.tasks or 1)),
         "ntasks-per-node": str(job.tasks or 1),
         "cpus-per-task": cpus_per_task(job) or False,  # srun does not inherit it from Slurm 22.05 on
-        "cpu-bind": not job.tasks and "none",
-        "kill-on-bad-exit": "1",
+        "kill-on-bad-exit": "1" if job.nodes * (job.tasks or 1) > 1 else "0",
         "wait": "0",
         "export": "ALL",
         "chdir": not job.image and (cwd or False),

@@ -62,8 +62,14 @@ def ending_of(row: Row) -> Ending:
     if kind == "exited" and row.signal == _CANNOT_OPEN_LOG:
         advice = "check that the nodes can write to the run folder, or choose a shared one with --out"
         return Ending("platform-error", detail=f"Slurm could not open the job's log; {advice}", nodes=nodes[:1])
+    if row.state == "FAILED" and not nodes and why_hopeless(row.reason):
+        return refusal(row.reason)
     code = (128 + row.signal if row.signal else row.status) if kind == "exited" else None
     return Ending(kind, code, f"Slurm state {state}", lone_node if kind in ("node-failure", "platform-error") else ())
+
+
+def refusal(reason: str) -> Ending:
+    return Ending("bad-request", detail=f"Slurm will never start it ({reason}): {why_hopeless(reason)}")
 
 
 def why_hopeless(reason: str) -> str | None:

@@ -175,6 +175,8 @@ class Submitter:
                 log.warning("a resume will not know that job %s is on cluster %s: %s", *receipt, error)
 
     async def _reject(self, attempts: Sequence[Attempt], words: str, outcome: Outcome) -> None:
+        if "time-min" in words and options.setting(attempts[0].job, "time-min") is None:
+            words += "; the job's `time_limit` is above what its partition or QOS allows"
         outcome.facts += [Rejected(attempt.name, words) for attempt in attempts if not attempt.avoid]
         # The nodes that we avoid may be the only ones that fit, in some way that sinfo does not show.
         if again := [msgspec.structs.replace(attempt, avoid=()) for attempt in attempts if attempt.avoid]:

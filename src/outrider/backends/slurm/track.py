@@ -131,8 +131,8 @@ class Track:
         if reason != self._reason:
             self._reason, self._reason_since = reason, now
             return [Queued(self.attempt.name, reason)] if reason else []
-        if now - self._reason_since >= HOPELESS_AFTER and (why := states.why_hopeless(reason)):
-            self._condemn(Ending("bad-request", detail=f"Slurm will never start it ({reason}): {why}"), now)
+        if now - self._reason_since >= HOPELESS_AFTER and states.why_hopeless(reason):
+            self._condemn(states.refusal(reason), now)
         return []
 
     def _condemn(self, ending: Ending, now: float) -> None:
