@@ -12,6 +12,7 @@ log = logging.getLogger("outrider.pools")
 
 BEAT_INTERVAL = 10.0
 SILENCE = 60.0  # a holder on another machine is taken for dead after so long without a beat
+_PROCESS_CHECK_INTERVAL = 0.5  # checking every process at every poll would be most of what a waiter costs
 _ASK_INTERVAL = 1.0
 _LONGEST_ASK_INTERVAL = 10.0
 
@@ -30,12 +31,7 @@ FindGone = Callable[[list[Orphan]], Iterable[Ticket]]
 
 
 def is_known_dead(holder: Holder) -> bool:
-    return _is_dead(holder, silent=False)
-
-
-def _is_dead(holder: Holder, silent: bool) -> bool:
-    alive = not holder.left and holder.process.is_alive()
-    return silent if alive is None else not alive
+    return holder.left or holder.process.is_alive() is False
 
 
 class Vigil:
@@ -44,6 +40,8 @@ class Vigil:
     def __init__(self, clock: Clock = time.monotonic) -> None:
         self._clock = clock
         self._beats: dict[str, tuple[int, float]] = {}
+        self._alive: dict[str, bool | None] = {}
+        self._next_check = 0.0
         self.silent: set[str] = set()
 
     def dead(self, ledger: Ledger) -> set[str]:
@@ -54,7 +52,14 @@ class Vigil:
             for name, holder in ledger.holders.items()
         }
         self.silent = {name for name, (_, since) in self._beats.items() if now - since >= SILENCE}
-        return {name for name, holder in ledger.holders.items() if _is_dead(holder, name in self.silent)}
+        if now >= self._next_check:
+            self._alive, self._next_check = {}, now + _PROCESS_CHECK_INTERVAL
+        return {name for name, holder in ledger.holders.items() if holder.left or self._is_dead(name, holder)}
+
+    def _is_dead(self, name: str, holder: Holder) -> bool:
+        if name not in self._alive:
+            self._alive[name] = holder.process.is_alive()
+        return name in self.silent if self._alive[name] is None else not self._alive[name]
 
     def reset(self) -> None:
         """The store was out of reach, and may have been for the holders too."""
