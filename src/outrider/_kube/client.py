@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+import ssl
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -172,7 +173,8 @@ class Client(_Connection):
 
 def _http_options(access: Access, environ: Mapping[str, str]) -> dict[str, Any]:
     server, user = access.server, access.user
-    tls = verify_cluster(server, user, lambda path: path)
+    plain = server.server.startswith("http://")  # as behind `kubectl proxy`; loading certificates is slow
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if plain else verify_cluster(server, user, lambda path: path)
     headers = [("User-Agent", "outrider")]
     if user.act_as:
         headers += [("Impersonate-User", user.act_as), *(("Impersonate-Group", group) for group in user.act_as_groups)]

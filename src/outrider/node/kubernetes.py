@@ -48,7 +48,7 @@ def _shortened(message: dict[str, Any]) -> str:
     return json.dumps({**message, "exit": record})
 
 
-def main(orders_file: str) -> int:
+def main(orders_file: str) -> None:
     orders = read_json(orders_file)
     launch, environ = Launch(orders["launch"]), dict(os.environ)
     rank = int(environ[RANK_VARIABLE]) if launch.nodes > 1 else 0
@@ -69,7 +69,7 @@ def main(orders_file: str) -> int:
     agent = Agent(launch, place, PodOutbox(orders["termination_log"]))
     if place.board:
         agent.watch.every(0.5, lambda: _heed_termination(agent))
-    return serve(agent)
+    os._exit(serve(agent))  # an orderly exit ends threads by pthread_exit, which aborts in an image without libgcc
 
 
 def _board(rank: int, address: str, port: int, key: str) -> Board:

@@ -1,7 +1,7 @@
 """How many of the nodes that a retry should avoid can be ruled out, without leaving it nowhere to run."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 from outrider._kube.client import Client
 from outrider.backends.common.launches import affordable_avoid
@@ -14,20 +14,21 @@ from outrider.model.errors import InfraError
 log = logging.getLogger("outrider.kubernetes")
 
 
-async def nodes_to_bar(client: Client, pods: Mapping[str, tuple[Attempt, Manifest]]) -> dict[str, tuple[str, ...]]:
-    """By attempt, given each one's pod spec. Where we may not look, none is barred, and all are merely disliked."""
-    if not pods:
+async def nodes_to_bar(client: Client, retries: Sequence[tuple[Attempt, Manifest]]) -> dict[str, tuple[str, ...]]:
+    """By attempt, given each one's Job. Where we may not look, none is barred, and all are merely disliked."""
+    if not retries:
         return {}
     try:
         nodes, _ = await client.listing("/api/v1/nodes", Node)
     except InfraError as error:
         log.debug("cannot tell which nodes a retry could do without: %s", error)
         return {}
-    claims = {claim for _, spec in pods.values() for claim in placement.claims_of(spec)}
+    pods = [(attempt, job["spec"]["template"]["spec"]) for attempt, job in retries]
+    claims = {claim for _, spec in pods for claim in placement.claims_of(spec)}
     shared = {claim for claim in claims if await _is_shared(client, claim)}
     return {
-        name: affordable_avoid(attempt.job, attempt.avoid, placement.fitting(spec, nodes))
-        for name, (attempt, spec) in pods.items()
+        attempt.name: affordable_avoid(attempt.job, attempt.avoid, placement.fitting(spec, nodes))
+        for attempt, spec in pods
         if shared.issuperset(placement.claims_of(spec))  # any other volume may be tied to the very node
     }
 

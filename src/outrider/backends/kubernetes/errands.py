@@ -37,7 +37,10 @@ class Errands:
         self._client, self._run, self._escort, self._blueprint = client, run, escort, blueprint
         self._name = escort.attempt.name
         self._path = f"jobs/{self._name}"
-        self._ordered: dict[str, str] = {}  # by pod
+        self._busy = asyncio.Lock()
+        self._order: str | None = None
+        self._orders_given = 0
+        self._repeat_at = 0.0
         self._removed = False
         self.refusal: Deferred | Rejected | None = None  # set once it is certain that there is no such Job of ours
 
@@ -45,7 +48,8 @@ class Errands:
         """Leaves the attempt accepted, refused or in doubt."""
         manifest = self._blueprint.job(barred)
         try:
-            job = await self._client.call("POST", "jobs", BatchJob, manifest, fieldValidation="Strict")
+            async with self._busy:
+                job = await self._client.call("POST", "jobs", BatchJob, manifest, fieldValidation="Strict")
         except InfraError as error:
             self.refusal = _refusal(self._name, error)
             self._escort.in_doubt = self.refusal is None
@@ -54,17 +58,18 @@ class Errands:
                 self._escort.see_job(job)
 
     def due(self, now: float) -> bool:
-        return self._escort.in_doubt or self._lacks_belongings or self._must_remove(now) or bool(self._uninformed)
+        return self._escort.in_doubt or self._lacks_belongings or self._must_remove(now) or self._must_order(now)
 
     async def catch_up(self) -> None:
-        if self._escort.in_doubt:
-            await self._audit()
-        if self._must_remove(time.monotonic()):
-            await self._remove()
-        if self._lacks_belongings:
-            await self._equip()
-        if order := self._escort.order:
-            await together(self._give_order(member, order) for member in self._uninformed)
+        async with self._busy:
+            if self._escort.in_doubt:
+                await self._audit()
+            if self._must_remove(time.monotonic()):
+                await self._remove()
+            if self._must_order(time.monotonic()):
+                await self._give_order()
+            if self._lacks_belongings:
+                await self._equip()
 
     async def renew(self, lease: float) -> None:
         escort = self._escort
@@ -87,12 +92,8 @@ class Errands:
 
     @property
     def _agents(self) -> list[Member]:
-        return [] if self._escort.attempt.job.bare else [member for member in self._escort.live if member.pod.node]
-
-    @property
-    def _uninformed(self) -> list[Member]:
-        order = self._escort.order
-        return [member for member in self._agents if self._ordered.get(member.pod.name) != order] if order else []
+        members = [] if self._escort.attempt.job.bare else self._escort.live
+        return [member for member in members if member.pod.node and not member.done]
 
     @property
     def _lacks_belongings(self) -> bool:
@@ -100,6 +101,10 @@ class Errands:
         if escort.equipped or escort.job is None:
             return False
         return not (escort.job.settled or escort.job.deleting or escort.removing or escort.verdict or escort.gone)
+
+    def _must_order(self, now: float) -> bool:
+        order = self._escort.order
+        return order is not None and (order != self._order or now >= self._repeat_at) and bool(self._agents)
 
     def _must_remove(self, now: float) -> bool:
         return not self._removed and (self._escort.removing or self._escort.must_be_removed(now))
@@ -153,9 +158,13 @@ class Errands:
         await together(self._client.delete(f"pods/{member.pod.name}", grace=grace) for member in escort.live)
         self._removed = True
 
-    async def _give_order(self, member: Member, order: str) -> None:
-        await self._annotate(member, {labels.CONTROL: json.dumps({"stop": order})})
-        self._ordered[member.pod.name] = order
+    async def _give_order(self) -> None:
+        """Now and then the kubelet misses a change until the next one, so it is repeated, ever more rarely."""
+        order = self._escort.order
+        self._orders_given += 1
+        control = {labels.CONTROL: json.dumps({"stop": order, "told": self._orders_given})}
+        await together(self._annotate(member, control) for member in self._agents)
+        self._order, self._repeat_at = order, time.monotonic() + 2.0**self._orders_given
 
     async def _annotate(self, member: Member, annotations: dict[str, str]) -> None:
         await self._client.patch(f"pods/{member.pod.name}", {"metadata": {"annotations": annotations}})

@@ -150,8 +150,9 @@ class Escort:
 
     @property
     def _all_listening(self) -> bool:
-        everyone_ran = self._ranks_seen == self.attempt.job.nodes and all(member.ran for member in self.live)
-        return everyone_ran and not (self.attempt.job.bare and self.live)
+        """Whether an order would reach all that is still to end."""
+        listening = (member.done or (member.ran and not self.attempt.job.bare) for member in self.members.values())
+        return self._ranks_seen == self.attempt.job.nodes and all(listening)
 
     @property
     def _job_settled(self) -> bool:

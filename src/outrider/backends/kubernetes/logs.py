@@ -167,10 +167,12 @@ class Follower:
         self._ended = asyncio.Event()
         self._limit: asyncio.Timeout | None = None
         self._heard_exit = False
+        self._node_lost = False
 
-    def end(self) -> None:
+    def end(self, *, node_lost: bool) -> None:
         """The container has ended. A stream that is open may run dry first: a deleted pod has no other log."""
         if not self._ended.is_set():
+            self._node_lost = node_lost
             self._ended.set()
             self._wait_for_more(_QUIET_AT_END)
 
@@ -190,6 +192,8 @@ class Follower:
             self._book.note(f"the log of pod {self._pod.name} may be incomplete: {problem}")
 
     async def _read_to_end(self) -> InfraError | None:
+        if self._node_lost:
+            return InfraError("its node is lost")
         for failures in range(_LAST_READS):
             await asyncio.sleep(failures * _PAUSE)
             problem = await self._read(follow=False)

@@ -7,8 +7,10 @@ import math
 import os
 import posixpath
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+import yaml
 
 from outrider.backends.common import bundle
 from outrider.backends.common.launches import bare_arguments, launch_for, passed_environment, stored_job_folder
@@ -34,7 +36,7 @@ if sys.version_info < (3, 8):
     sys.exit(127)
 sys.path.append("{_AGENT_FOLDER}/{_ARCHIVE}")
 from {bundle.PACKAGE}.kubernetes import main
-sys.exit(main("{_AGENT_FOLDER}/{_ORDERS}"))
+main("{_AGENT_FOLDER}/{_ORDERS}")
 """
 
 _KEPT_FOR = 7 * 24 * 3600  # how long a finished Job waits for a `resume` to fetch its log
@@ -157,7 +159,9 @@ class Blueprint:
 
     def _orders(self) -> str:
         orders = {"launch": self._launch, "grace": grace_of(self._options), "termination_log": self._termination_log}
-        return json.dumps({**orders, "hub": [self._address, self._port]} if self._job.nodes > 1 else orders)
+        if self._job.nodes > 1:
+            orders["hub"] = [self._address, self._port]
+        return json.dumps(orders, indent=1)
 
     @functools.cached_property
     def _launch(self) -> dict[str, Any]:
@@ -185,6 +189,15 @@ class Blueprint:
 def deadline(attempt: Attempt, lease: float, age: float) -> int:
     """`activeDeadlineSeconds` for a Job of this age. It alone ends a pod that is bare, or is still waiting."""
     return math.ceil(age + lease + (0.0 if attempt.job.bare else min(lease, _AGENT_GOES_FIRST)))
+
+
+def as_yaml(manifests: Iterable[Manifest]) -> str:
+    def text(dumper: Any, value: str) -> Any:
+        return dumper.represent_scalar("tag:yaml.org,2002:str", value, style="|" if "\n" in value else None)
+
+    dumper: Any = type("Dumper", (getattr(yaml, "CSafeDumper", yaml.SafeDumper),), {})
+    dumper.add_representer(str, text)
+    return str(yaml.dump_all(manifests, Dumper=dumper, sort_keys=False, explicit_start=True, width=120))
 
 
 def _from_pod(variable: str, field: str) -> Manifest:

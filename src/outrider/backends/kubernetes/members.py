@@ -13,6 +13,7 @@ class Member:
     def __init__(self, pod: Pod, job: Job, lease: float | None) -> None:
         self.pod = pod
         self.start = causes.StartWatch(bare=job.bare)
+        self.ran = False
         self.evicted = False  # deleted by someone else before it had ended
         self.dismissed = False  # deleted by us
         self.vanished = False
@@ -30,9 +31,11 @@ class Member:
             return  # the first account of its end is the true one
         if pod.deleting and self._deleted_at is None:
             self._deleted_at = now
-            self.dismissed = dismissing
-            self.evicted = not dismissing and (self._fresh or not self.done)
+            if self._fresh or not self.done:
+                self.dismissed, self.evicted = dismissing, not dismissing
         self.pod, self._fresh = pod, False
+        end = pod.main.terminated  # the kubelet makes one up for a container that it never started
+        self.ran |= bool(pod.main.running or (end and end.reason != "ContainerStatusUnknown"))
         self.start.see(pod, now)
         self.tick(now)
 
@@ -55,10 +58,6 @@ class Member:
         self.fenced = overdue if self._fence is None else now > self._silent_since + self._fence
 
     @property
-    def ran(self) -> bool:
-        return bool(self.pod.main.running or self.pod.main.terminated)
-
-    @property
     def over(self) -> bool:
         """Whether it holds nothing and can do nothing."""
         return self.pod.ended or self.vanished or self.fenced
@@ -69,13 +68,17 @@ class Member:
         return self.over or self.pod.main.terminated is not None
 
     @property
+    def node_lost(self) -> bool:
+        return self.fenced or (self._silent_since is not None and not self.pod.main.terminated)
+
+    @property
     def failed(self) -> bool:
         end = self.pod.main.terminated
         return self.done and (self.evicted or end is None or end.exit_code != 0)
 
     def ending(self, *, ended_undisturbed: bool) -> Ending | None:
         """None where we ended it ourselves. Its agent may know that the job was over before a deletion came."""
-        if self.fenced or (self._silent_since is not None and not self.pod.main.terminated):
+        if self.node_lost:
             return causes.node_failure(self.pod, "stopped answering")
         if self.dismissed:
             return None

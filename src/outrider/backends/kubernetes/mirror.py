@@ -47,6 +47,7 @@ class Mirror(Generic[T]):
         self._client, self._path, self._kind, self._selector = client, path, kind, selector
         self._on_listing, self._on_change = on_listing, on_change
         self._version: str | None = None
+        self._broke = False
         self.failure: InfraError | None = None  # set while it is out of date
 
     async def refresh(self) -> None:
@@ -66,7 +67,9 @@ class Mirror(Generic[T]):
                 if isinstance(error, ApiError):  # above all 410, "too old": only a listing can say what we missed
                     self._version = None
                 if not (isinstance(error, ApiError) and error.status == 410):
-                    self.failure = error if isinstance(error, InfraError) else InfraError("Kubernetes does not answer")
+                    if self._broke:  # load balancers cut idle connections, so one break is no outage
+                        self.failure = InfraError(str(error) or "Kubernetes does not answer")
+                    self._broke = True
                     pause = min(pause * 2, _LONGEST_PAUSE)
             await asyncio.sleep(pause)
 
@@ -78,7 +81,7 @@ class Mirror(Generic[T]):
                 self._path, labelSelector=self._selector, resourceVersion=self._version, **query
             ) as chunks,
         ):
-            self.failure, rest = None, b""
+            self.failure, self._broke, rest = None, False, b""
             async for chunk in chunks:
                 *lines, rest = (rest + chunk).split(b"\n")
                 for line in lines:
