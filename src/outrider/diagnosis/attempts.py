@@ -23,7 +23,7 @@ _ENDINGS: dict[EndingKind, tuple[Verdict, str, str]] = {
     "lost": ("infra", "lost", "The scheduler lost the job, and it left no exit record."),
     "platform-error": ("infra", "platform-error", "The scheduler could not start or keep the job."),
 }
-_HARMLESS_ONCE_DONE: tuple[EndingKind, ...] = ("node-failure", "lost", "platform-error")
+_HARMLESS_ONCE_DONE: tuple[EndingKind, ...] = ("exited", "cancelled", "node-failure", "lost", "platform-error")
 
 
 def judge(job: Job, attempt: AttemptState, log: Path, rules: Sequence[Rule]) -> Judgement:
@@ -48,29 +48,34 @@ def _measure(job: Job, attempt: AttemptState, log: Path, *, complete: bool) -> J
 
 def _how_it_ended(job: Job, attempt: AttemptState, log: Path, rules: Sequence[Rule]) -> Judgement:
     exits, ending = attempt.exits, attempt.ending or Ending()
-    succeeded = _all_succeeded(job, exits)
-    if {record.done for record in exits} - {None} == {True} and (succeeded or _was_warned(job, exits)):
+    if _reached_its_end(job, exits, ending):
         return _PASSED
-    if judgement := _failed_preflight(exits) or _time_limit(job, attempt):
+    if judgement := _failed_preflight(attempt, log) or _time_limit(job, attempt):
         return judgement
-    stalled = any(record.stopped == "stall" for record in exits)
-    if not stalled:
-        finished = succeeded and all(record.clean for record in exits) and ending.kind in _HARMLESS_ONCE_DONE
-        if judgement := _after_notice(job, exits) or (None if finished else _from_scheduler(attempt, ending)):
-            return judgement
-
-    terminated = next((record for record in exits if record.notice == "terminated"), None)
-    if terminated and not stalled and not any(record.code and _undisturbed(record) for record in exits):
-        return _interrupted(terminated)
-    if succeeded:
+    if any(record.stopped == "stall" for record in exits):
+        return _explain(job, attempt, log, rules)
+    if judgement := _after_notice(job, exits) or _from_scheduler(attempt, ending):
+        return judgement
+    if terminated := next((record for record in exits if record.notice == "terminated"), None):
+        # A scheduler also sends SIGTERM to the ranks that outlive a failed one, so that rank's own reason comes first.
+        own = _explain(job, attempt, log, rules) if any(each.code and _undisturbed(each) for each in exits) else None
+        return own if own and own.verdict != "unclear" else _interrupted(terminated)
+    if _all_succeeded(job, exits) or (job.bare and not exits and (ending.kind, ending.exit_code) == ("exited", 0)):
         return _not_done(exits) or _PASSED
-    if job.bare and not exits and (ending.kind, ending.exit_code) == ("exited", 0):
-        return _PASSED
+    return _explain(job, attempt, log, rules)
+
+
+def _explain(job: Job, attempt: AttemptState, log: Path, rules: Sequence[Rule]) -> Judgement:
     from outrider.diagnosis import failures
 
-    judgement = failures.explain(job, attempt, log, rules)
-    # A scheduler also sends SIGTERM to the ranks that outlive a failed one, so that rank's own reason comes first.
-    return _interrupted(terminated) if terminated and not stalled and judgement.verdict == "unclear" else judgement
+    return failures.explain(job, attempt, log, rules)
+
+
+def _reached_its_end(job: Job, exits: Sequence[NodeExit], ending: Ending) -> bool:
+    succeeded = _all_succeeded(job, exits)
+    if {record.done for record in exits} - {None} == {True}:
+        return succeeded or (job.resumable and any(record.notice for record in exits))
+    return succeeded and all(record.clean for record in exits) and ending.kind in _HARMLESS_ONCE_DONE
 
 
 def _all_succeeded(job: Job, exits: Sequence[NodeExit]) -> bool:
@@ -78,28 +83,23 @@ def _all_succeeded(job: Job, exits: Sequence[NodeExit]) -> bool:
     return len(exits) >= expected and all(record.code == 0 and record.stopped is None for record in exits)
 
 
-def _was_warned(job: Job, exits: Sequence[NodeExit]) -> bool:
-    return job.resumable and any(record.notice for record in exits)
-
-
 def _undisturbed(record: NodeExit) -> bool:
     return record.stopped is None and record.notice is None
 
 
-def _failed_preflight(exits: Sequence[NodeExit]) -> Judgement | None:
+def _failed_preflight(attempt: AttemptState, log: Path) -> Judgement | None:
     """A check that hangs until it is stopped has failed too: that is how `nvidia-smi` meets a broken GPU."""
     failed = [
         record
-        for record in exits
+        for record in attempt.exits
         if record.phase == "preflight"
         and (record.stopped in ("stall", "time-limit") or (record.code != 0 and _undisturbed(record)))
     ]
     if not failed:
         return None
-    record = failed[0]
-    evidence = record.message or f"preflight exited with status {record.code}"
-    blamed = tuple(dict.fromkeys(record.node for record in failed if record.node))
-    return Judgement("infra", "preflight", "The node failed its preflight check.", evidence, blamed=blamed)
+    from outrider.diagnosis import failures
+
+    return failures.of_preflight(failed, attempt, log)
 
 
 def _time_limit(job: Job, attempt: AttemptState) -> Judgement | None:
@@ -108,7 +108,9 @@ def _time_limit(job: Job, attempt: AttemptState) -> Judgement | None:
     if not by_us and not by_scheduler:
         return None
     evidence = (by_scheduler and by_scheduler.detail) or "stopped at its time limit"
-    return Judgement("preempted" if job.resumable else "user", "time-limit", "The job ran out of time.", evidence)
+    return Judgement(
+        "preempted" if job.resumable else "user", "time-limit", "The job reached its time limit.", evidence
+    )
 
 
 def _after_notice(job: Job, exits: Sequence[NodeExit]) -> Judgement | None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 BLOCK_SIZE = 32 * 1024
-OVERLAP = 1024  # a longer line is cut into pieces that share this much, so no message is lost at a cut
+OVERLAP = 4096  # a longer line is cut into pieces that share this much, so no message is lost at a cut
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _TERMINAL_CODE = re.compile(rb"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\([A-Z0-9])")

@@ -5,9 +5,11 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from outrider.diagnosis import shapes
+from outrider.diagnosis.blocks import OVERLAP
 from outrider.diagnosis.rulebook import Kind, Rulebook, Signature
 from outrider.diagnosis.suites import Suite
 
+_LONG_LINE = OVERLAP - 100  # so that every piece of a line that was cut counts as long
 _CLUES_AT_EACH_END = 25  # of one signature in one scope; those between add nothing but time
 
 
@@ -93,6 +95,8 @@ class Collector:
             self._begin_chain(speaker)
         if not text or self._is_traceback(speaker, text):
             return
+        if len(text) > _LONG_LINE and not shapes.EXCEPTION.match(text):
+            text = self._focus(text)
         self._follow_chain(speaker, text)
         if signature := self._match(speaker, text, line):
             self._note(source, signature, number, line, text)
@@ -101,6 +105,13 @@ class Collector:
         elif not speaker.chain_open and not speaker.in_advice and not text[0].isspace():
             speaker.chatter += 1
         speaker.previous = text
+
+    def _focus(self, text: str) -> str:
+        """A huge line is many messages run together. Keep the one that matches, or its neighbours would colour it."""
+        for book in filter(None, (self._theirs, self._ours)):
+            if signature := book.first_match(text):
+                return shapes.message_at(text, book.position(signature, text))
+        return text[:_LONG_LINE]
 
     def _is_traceback(self, speaker: Speaker, text: str) -> bool:
         """Whether the line is the scaffolding of a traceback: its heading, a frame, or a frame's source."""
@@ -117,7 +128,7 @@ class Collector:
             if not speaker.in_traceback:
                 self._begin_chain(speaker)
                 speaker.aside = bool(shapes.ASIDE.match(speaker.previous))
-                speaker.warned = bool(shapes.THREAD.match(speaker.previous)) or shapes.is_soft(speaker.previous)
+                speaker.warned = bool(shapes.THREAD.match(speaker.previous)) or shapes.announces_retry(speaker.previous)
             speaker.in_traceback = True
             return text.endswith("last):")
         else:
@@ -150,7 +161,7 @@ class Collector:
         if signature is None and not text.endswith(":"):
             speaker.in_advice = False
             return None
-        claim = shapes.without_advice(text)
+        claim = text if signature and signature.kind == "progress" else shapes.without_advice(text)
         speaker.in_advice = claim != text
         if shapes.is_code(text):
             return None
@@ -190,7 +201,7 @@ class Collector:
         """A line such as "retrying in 5 s" speaks of the error just before it."""
         clue = speaker.latest
         if clue and clue.signature.verdict != "user" and speaker.chatter - clue.chatter <= 2:
-            clue.soft = True
+            clue.soft, clue.raised = True, False
 
 
 def _is_soft(speaker: Speaker, signature: Signature, text: str) -> bool:

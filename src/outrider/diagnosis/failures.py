@@ -2,19 +2,21 @@
 
 import re
 import signal
+from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from outrider.diagnosis import blocks
-from outrider.diagnosis.logs import Finding, examine, locate, quoted_part
+from outrider.diagnosis.logs import Finding, examine, excerpt, locate, quoted_part
 from outrider.model.errors import EXIT_INFRA
 from outrider.model.facts import NodeExit
 from outrider.model.plan import Job, Rule
 from outrider.model.records import Judgement
 from outrider.model.state import AttemptState
 
+_AGENT_PREFIX = "outrider: "
 _KILLED = 128 + signal.SIGKILL
 _WORKSPACE_TIMEOUTS = (124, EXIT_INFRA)  # its own work hung; it waited too long for another builder
 
@@ -26,15 +28,28 @@ def explain(job: Job, attempt: AttemptState, log: Path, rules: Sequence[Rule]) -
         return Judgement("infra", "workspace-timeout", "The workspace was not ready in time.", first.message)
 
     finding = _read(attempt, first, log, rules)
-    if finding.names_cause:
+    stalled = next((record for record in attempt.exits if record.stopped == "stall"), None)
+    if finding.names_cause and not (stalled and finding.outlived and finding.judgement.verdict == "user"):
         blamed = _nodes_behind(finding.judgement.evidence, attempt, first) if finding.blames_node else ()
         return replace(finding.judgement, blamed=blamed)
-    if stalled := next((record for record in attempt.exits if record.stopped == "stall"), None):
+    if stalled:
         evidence = stalled.message or f"no output for {job.stall_timeout or 0:g} s"
         return Judgement("unclear", "stall", "The job went silent, and was stopped.", evidence)
     if first and first.phase == "workspace" and finding.kind != "symptom":
         return Judgement("user", "workspace", "The workspace could not be prepared.", first.message)
     return _from_status(attempt, first, finding)
+
+
+def of_preflight(failed: Sequence[NodeExit], attempt: AttemptState, log: Path) -> Judgement:
+    """The evidence is what the check printed last."""
+    record = failed[0]
+    output = blocks.of_text(record.tail) if len(attempt.exits) > 1 else blocks.of_file(log)
+    lines = (text for block in deque(output, maxlen=2) for _, text in block.lines())
+    printed = [text for text in lines if not text.startswith(_AGENT_PREFIX)]
+    evidence = excerpt(printed[-1], 0) if printed else record.message or "preflight did not finish"
+    line = locate(evidence, blocks.of_file(log))
+    blamed = tuple(dict.fromkeys(each.node for each in failed if each.node))
+    return Judgement("infra", "preflight", "The node failed its preflight check.", evidence, line, blamed)
 
 
 def _read(attempt: AttemptState, first: NodeExit | None, log: Path, rules: Sequence[Rule]) -> Finding:

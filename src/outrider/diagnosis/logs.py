@@ -1,18 +1,15 @@
 """What a log says about a failure, in time linear in its size and in bounded memory."""
 
-from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from outrider.diagnosis import rulebook, weighing
+from outrider.diagnosis import rulebook, sifting, weighing
 from outrider.diagnosis.blocks import Block
 from outrider.diagnosis.clues import Collector
-from outrider.diagnosis.rulebook import Kind, Rulebook, Signature
+from outrider.diagnosis.rulebook import Kind
 from outrider.model.plan import Rule
 from outrider.model.records import Judgement
 
-_TAIL_BLOCKS = 32  # the end of a log is always read line by line
-_BLOCKS_AT_EACH_END = 3  # before that, the first and the last blocks in which each rule matches
 _MAX_EVIDENCE = 400
 
 
@@ -20,6 +17,7 @@ class Finding(NamedTuple):
     judgement: Judgement
     kind: Kind = "remark"
     blames_node: bool = False
+    outlived: bool = False  # the job worked on after it
 
     @property
     def names_cause(self) -> bool:
@@ -32,7 +30,7 @@ def examine(blocks: Iterable[Block], rules: Sequence[Rule] = ()) -> Finding:
     theirs = rulebook.configured(tuple(rules)) if rules else None
     found = Collector(ours, theirs)
     expected = 0
-    for index, block in _worth_reading(blocks, [ours, theirs] if theirs else [ours]):
+    for index, block in sifting.worth_reading(blocks, [ours, theirs] if theirs else [ours]):
         if index != expected:
             found.skip()
         expected = index + 1
@@ -43,15 +41,15 @@ def examine(blocks: Iterable[Block], rules: Sequence[Rule] = ()) -> Finding:
     if clue is None:
         last, text = found.last_line or (None, "")
         explanation = "Nothing in the log points at the infrastructure."
-        return Finding(Judgement("user", "exit", explanation, _excerpt(text, len(text)), last))
+        return Finding(Judgement("user", "exit", explanation, excerpt(text, len(text)), last))
     signature = clue.signature
     book = theirs if theirs and signature.origin else ours
-    evidence = _excerpt(clue.text, book.position(signature, clue.text))
+    evidence = excerpt(clue.text, book.position(signature, clue.text))
     retries = signature.origin.retries if signature.origin else None
     judgement = Judgement(
         signature.verdict, signature.cause, signature.explanation, evidence, clue.line, retries=retries
     )
-    return Finding(judgement, signature.kind, signature.blames_node)
+    return Finding(judgement, signature.kind, signature.blames_node, weighing.is_past(clue, found.all_steps))
 
 
 def locate(evidence: str, blocks: Iterable[Block]) -> int | None:
@@ -68,23 +66,7 @@ def quoted_part(evidence: str) -> str:
     return max(evidence.replace("…", "\ufffd").split("\ufffd"), key=len)
 
 
-def _worth_reading(blocks: Iterable[Block], books: Sequence[Rulebook]) -> list[tuple[int, Block]]:
-    tail: deque[tuple[int, Block]] = deque()
-    first: dict[Signature, list[tuple[int, Block]]] = defaultdict(list)
-    last: dict[Signature, deque[tuple[int, Block]]] = defaultdict(lambda: deque(maxlen=_BLOCKS_AT_EACH_END))
-    for numbered in enumerate(blocks):
-        tail.append(numbered)
-        if len(tail) <= _TAIL_BLOCKS:
-            continue
-        older = tail.popleft()
-        for book in books:
-            for signature in book.candidates(older[1].data):
-                (first if len(first[signature]) < _BLOCKS_AT_EACH_END else last)[signature].append(older)
-    kept = {index: block for group in (*first.values(), *last.values(), tail) for index, block in group}
-    return sorted(kept.items())
-
-
-def _excerpt(text: str, position: int) -> str:
+def excerpt(text: str, position: int) -> str:
     """The line, or the part of a long one around `position`, with nothing that could drive a terminal."""
     if len(text) > _MAX_EVIDENCE:
         start = max(0, min(position - _MAX_EVIDENCE // 4, len(text) - _MAX_EVIDENCE))

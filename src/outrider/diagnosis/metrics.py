@@ -18,6 +18,12 @@ from outrider.model.records import Judgement
 # A full stop after the number is the sentence's: `([\d.]+)` captures it too.
 _NUMBER = re.compile(rb"\s*([-+]?(?:(?:\d{1,3}(?:,\d{3})+|\d*)(?:\.\d+)?(?:e[-+]?\d+)?|inf(?:inity)?))[.,]*\s*", re.I)
 
+_HEADINGS = {
+    "metric-not-finite": "A metric is not a finite number",
+    "metric-out-of-range": "A metric missed its limit",
+    "metric-missing": "A metric is missing",
+}
+
 
 @dataclass
 class _Values:
@@ -58,14 +64,14 @@ def check(job: Job, exits: Sequence[NodeExit], log: Path, *, complete: bool) -> 
 
 
 def _first_problem(declared: Mapping[str, Metric], values: Mapping[str, float], complete: bool) -> Judgement | None:
-    if broken := [f"{name} = {value}" for name, value in values.items() if not math.isfinite(value)]:
-        return Judgement("user", "metric-not-finite", "A metric is not a finite number.", "; ".join(broken))
-    misses = [_miss(name, values[name], metric) for name, metric in declared.items() if name in values]
-    if any(misses):
-        return Judgement("user", "metric-out-of-range", "A metric missed its limit.", "; ".join(filter(None, misses)))
-    absent = [_absence(name, metric) for name, metric in declared.items() if name not in values]
-    if absent and complete:
-        return Judgement("user", "metric-missing", "A metric is missing.", "; ".join(absent))
+    problems = {
+        "metric-not-finite": [f"{name} = {value}" for name, value in values.items() if not math.isfinite(value)],
+        "metric-out-of-range": [_miss(name, values[name], each) for name, each in declared.items() if name in values],
+        "metric-missing": [_absence(name, each) for name, each in declared.items() if complete and name not in values],
+    }
+    for cause, details in problems.items():
+        if evidence := "; ".join(filter(None, details)):
+            return Judgement("user", cause, f"{_HEADINGS[cause]}: {evidence}", evidence)
     return None
 
 

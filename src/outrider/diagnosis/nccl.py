@@ -19,7 +19,9 @@ _HALF = rf"\s+(?:{_TIME}\s+{_RATE}\s+({_RATE})|N/A\s+N/A\s+N/A)(?:\s+({_CHECK}))
 _ROW = re.compile(
     rf"\s*(\d{{1,19}})\s+\d+(?:\s+[a-z]\w*){{0,2}}(?:\s+-?\d+)?{_HALF}(?:{_HALF})?(?:\s+\d{{4}}-\d\d-\d\d.*)?"
 )
-_LIBRARY_LINE = re.compile(r"(?:\[\d{4}-[^]]*\] )?(?:[A-Za-z][\w.-]*:\d+:\d+ \[\d+\] (?:\S+ )?NCCL |NCCL version )")
+_ROW_START = re.compile(r"\s*\d+\s+\d+\s")
+_MORE_CELLS = re.compile(r"\s+\d[-+.\de\sN/A]*")
+_INTRUDER = re.compile(r"\[|(?<![A-Za-z.])[A-Za-z][\w.-]{0,100}:\d+:\d+ \[|NCCL version ")
 _START = re.compile(r"#\s*nThread \d")
 _HEADER = re.compile(r"#\s+size\s+count\b.*\bbusbw\b")
 _OUT_OF_BOUNDS = re.compile(r"#\s*Out of bounds values\s*:\s*(\d{1,19})")
@@ -76,11 +78,14 @@ class Report:
             return Judgement("user", "nccl-no-table", "The output holds no nccl-tests table.", evidence)
         return None
 
-    def read(self, number: int, text: str) -> bool:
-        """Take the line in, if it is one of nccl-tests' own."""
+    def read(self, number: int, text: str, *, mended: bool = False) -> bool:
+        """Take the line in, if it is one of nccl-tests' own.
+
+        In a `mended` row the digits of an intruder may cling to a count, so its wrong values are left to the footer.
+        """
         wrong = False
         if row := _ROW.fullmatch(text):
-            wrong = self._add_row(int(row[1]), [row[2], row[4]], [row[3], row[5]])
+            wrong = self._add_row(int(row[1]), [row[2], row[4]], [] if mended else [row[3], row[5]])
         elif _START.match(text):
             self.starts += 1
         elif _HEADER.match(text):
@@ -113,19 +118,24 @@ class Report:
 
 
 def parse(blocks: Iterable[Block]) -> Report:
-    report, begun = Report(), ""
+    report = Report()
+    begun: tuple[int, str] | None = None
     for block in blocks:
         if not report.unfinished and b"busbw" not in block.data and b"nThread" not in block.data:
             continue
         for number, line in block.lines():
             text = split_prefix(line[:_MAX_LINE])[1]
-            # A row is printed cell by cell, so one of NCCL's own lines can land in the middle of it.
-            if library := _LIBRARY_LINE.search(text):
-                begun = (begun + text[: library.start()])[:_MAX_LINE]
+            # A row is printed a few cells at a time, so another writer's line can land in the middle of it.
+            cells = _INTRUDER.split(text, maxsplit=1)[0]
+            starts_row = _ROW_START.match(cells)
+            if begun and not starts_row and _MORE_CELLS.fullmatch(cells):
+                begun = begun[0], f"{begun[1]} {cells}"[:_MAX_LINE]
                 continue
-            if not (begun and report.read(number, f"{begun} {text}")) and not report.read(number, text):
-                report.read(number, begun)
-            begun = ""
+            if begun and (starts_row or text.startswith("#")):
+                report.read(*begun, mended=True)
+                begun = None
+            if not report.read(number, text) and starts_row:
+                begun = number, cells
     return report
 
 

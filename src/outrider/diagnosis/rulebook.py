@@ -3,9 +3,9 @@
 import functools
 import re
 import tomllib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from importlib import resources
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 import re2
@@ -37,7 +37,7 @@ Kind = Literal[
 
 _VERDICTS: dict[Kind, Verdict] = {"hard": "infra", "transient": "infra", "symptom": "unclear"}
 _PRECEDENCE: dict[Kind, int] = {"hard": 1, "transient": 2, "symptom": 3, "vague": 4, "recovery": 5, "progress": 6}
-_DFA_MEMORY = 48 << 20
+_MESSAGE_START = r"(?:^|\] ?|\| )"
 
 # An anchor, or else an escape or a character class, in which `^` and `$` are no anchors.
 _ANCHOR = re.compile(r"[$^]|\\[Az]|(\\Q.*?\\E|\\[pP]\{[^}]*\}|\\.|\[\^?\]?(?:\\.|\[:\^?\w+:\]|[^\]\\])*\])")
@@ -65,57 +65,55 @@ class Signature(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=Tru
         return self.origin.verdict if self.origin else _VERDICTS.get(self.kind, "user")
 
 
-class Rulebook:
-    """Signatures in order of precedence."""
+class Pattern(NamedTuple):
+    owner: int  # the index of its signature
+    text: str
+    excuses: bool  # it is one of the signature's `unless`
 
-    def __init__(self, signatures: Sequence[Signature], *, exact: bool) -> None:
+
+class Rulebook:
+    """Signatures in order of precedence.
+
+    RE2's Filter looks for the plain words of all patterns in one pass, and tries only the patterns whose words it saw.
+    One automaton for whole patterns (a Set) is no use here: their `.*` multiply its states, and it drops to 0.3 MB/s.
+    """
+
+    def __init__(self, signatures: Sequence[Signature], *, ours: bool) -> None:
         self.signatures = signatures
-        self._start = "^" if exact else r"(?:^|[\]|] )"
-        self._options = re2.Options()
-        self._options.log_errors = False
-        self._options.never_nl = True
-        self._options.max_mem = _DFA_MEMORY
-        if not exact:
-            self._options.case_sensitive = False
-            self._options.encoding = re2.Options.Encoding.LATIN1  # ours are ASCII, and any byte is then a character
+        self._ours = ours
+        self._options = _options(ours=ours)
+        self._patterns = [
+            Pattern(owner, text, excuses)
+            for owner, signature in enumerate(signatures)
+            for texts, excuses in ((signature.match, False), (signature.unless, True))
+            for text in texts
+        ]
+        self._for_lines = self._compile(_MESSAGE_START if ours else "^", "$")
+        # In a block the lines still have their prefixes and line ends, so anchors must go. Words alone have none.
+        self._for_blocks = self._for_lines if ours else self._compile("(?:)", "(?:)")
 
     def first_match(self, line: str) -> Signature | None:
-        found = set(self._line_set.Match(line.encode()) or ())
-        for index in sorted(found):
-            if index < len(self.signatures) and self._exceptions.get(index) not in found:
-                return self.signatures[index]
-        return None
+        if not (found := self._for_lines.Match(line.encode())):
+            return None
+        patterns = [self._patterns[index] for index in found]
+        owners = {each.owner for each in patterns} - {each.owner for each in patterns if each.excuses}
+        return self.signatures[min(owners)] if owners else None
 
-    def candidates(self, data: bytes) -> list[Signature]:
-        """The signatures that may match a line of a block."""
-        return [self.signatures[index] for index in self._block_set.Match(data) or ()]
+    def candidates(self, data: bytes) -> list[Pattern]:
+        """The patterns that may match a line of a block. For ours, its words are enough."""
+        found = self._for_blocks.Match(data, potential=self._ours) or ()
+        return [self._patterns[index] for index in found if not self._patterns[index].excuses]
 
     def position(self, signature: Signature, line: str) -> int:
         data = line.encode()
-        found = re2.search(_either(signature.match).encode(), data, self._options)
-        return len(data[: found.start()].decode(errors="ignore")) if found else 0
+        matches = (re2.search(text.encode(), data, self._options) for text in signature.match)
+        start = next((found.start() for found in matches if found), 0)
+        return len(data[:start].decode(errors="ignore"))
 
-    @functools.cached_property
-    def _exceptions(self) -> dict[int, int]:
-        """Where each signature's `unless` stands in the line set."""
-        guarded = [index for index, signature in enumerate(self.signatures) if signature.unless]
-        return {index: place for place, index in enumerate(guarded, len(self.signatures))}
-
-    @functools.cached_property
-    def _line_set(self) -> Any:
-        patterns = [signature.match for signature in self.signatures]
-        patterns += [self.signatures[index].unless for index in self._exceptions]
-        return self._compile(_with_anchors(_either(each), self._start, "$") for each in patterns)
-
-    @functools.cached_property
-    def _block_set(self) -> Any:
-        # In a block the lines still have their prefixes and line ends, so anchors must go.
-        return self._compile(_with_anchors(_either(signature.match), "(?:)", "(?:)") for signature in self.signatures)
-
-    def _compile(self, patterns: Iterable[str]) -> Any:
-        compiled = re2.Set.SearchSet(self._options)
-        for pattern in patterns:
-            compiled.Add(pattern.encode())
+    def _compile(self, start: str, end: str) -> Any:
+        compiled = re2.Filter()
+        for pattern in self._patterns:
+            compiled.Add(_with_anchors(pattern.text, start, end).encode(), self._options)
         compiled.Compile()
         return compiled
 
@@ -128,28 +126,34 @@ def built_in() -> Rulebook:
             signatures += msgspec.convert(tomllib.loads(layer.read_text("utf-8"))["rule"], list[Signature])
     # On one line the user's reason (a 401, a full /dev/shm) outranks the fault that it is wrapped in.
     signatures.sort(key=lambda signature: (-signature.priority, _PRECEDENCE.get(signature.kind, 0)))
-    return Rulebook(signatures, exact=False)
+    return Rulebook(signatures, ours=True)
 
 
 @functools.lru_cache(maxsize=4)
 def configured(rules: tuple[Rule, ...]) -> Rulebook:
-    return Rulebook([_signature(rule) for rule in rules], exact=True)
+    return Rulebook([_signature(rule) for rule in rules], ours=False)
 
 
 def _signature(rule: Rule) -> Signature:
-    options = re2.Options()
-    options.log_errors = False
     try:
-        re2.compile(rule.match, options)
+        re2.compile(rule.match, _options(ours=False))
     except re2.error:
         raise InputError(f"rule {rule.cause!r}: match = {rule.match!r} is not a valid RE2 pattern") from None
     explanation = f"The log matches the configured rule {rule.cause!r}."
     return Signature(rule.cause, "configured", explanation, (rule.match,), blames_node=rule.blame_node, origin=rule)
 
 
-def _either(patterns: Sequence[str]) -> str:
-    return "|".join(patterns)
+def _options(*, ours: bool) -> Any:
+    options = re2.Options()
+    options.log_errors = False
+    options.never_nl = options.never_capture = True
+    if ours:
+        options.case_sensitive = False
+        options.encoding = re2.Options.Encoding.LATIN1  # they are ASCII, and any byte is then a character
+    return options
 
 
 def _with_anchors(pattern: str, start: str, end: str) -> str:
+    if not any(anchor in pattern for anchor in ("^", "$", r"\A", r"\z")):
+        return pattern
     return _ANCHOR.sub(lambda found: found[1] or (start if found[0] in ("^", r"\A") else end), pattern)

@@ -68,6 +68,7 @@ _SOFT = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 
+_EXCEPTION_NAME = re.compile(r"[A-Z][A-Za-z]{1,60}(?:Error|Exception): ")
 EXCEPTION = re.compile(
     r"(?:.{0,120}[]|] )?\s{0,40}(?:what\(\): |[\w.]{1,120}(?:Error|Exception|Timeout)(?::|$)|(?:Exception|Failed): )"
 )
@@ -87,6 +88,13 @@ def split_prefix(line: str) -> tuple[str, str]:
     while (prefix := _PREFIX.match(line, start)) and prefix.end() > start:
         source, start = source or (prefix["source"] or "").strip(), prefix.end()
     return source, line[start:]
+
+
+def message_at(text: str, position: int) -> str:
+    """The message around a place in a huge line: from the name of its exception, where it has one."""
+    start = max(0, position - 200)
+    names = [name.start() for name in _EXCEPTION_NAME.finditer(text, start, position + 60) if name.start() <= position]
+    return text[names[0] if names else max(0, position - 40) : position + 1000]
 
 
 def is_code(text: str) -> bool:

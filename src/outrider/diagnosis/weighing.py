@@ -36,8 +36,8 @@ def _cause(clues: Sequence[Clue], all_steps: int) -> Clue | None:
         if _fault_stands(fault, errors, all_steps) and not any(_outweighs(each, fault, errors) for each in errors):
             return fault
     if errors:
-        return min(errors, key=lambda error: (_is_past(error, all_steps), error.soft, _ERRORS.index(error.kind)))
-    symptoms = [clue for clue in _of_kinds(clues, "symptom") if not _is_past(clue, all_steps)]
+        return min(errors, key=lambda error: (is_past(error, all_steps), error.soft, _ERRORS.index(error.kind)))
+    symptoms = [clue for clue in _of_kinds(clues, "symptom") if not is_past(clue, all_steps)]
     if symptoms:
         return min(symptoms, key=lambda symptom: symptom.soft)
     return next((clue for clue in reversed(clues) if clue.kind == "remark" and not clue.soft), None)
@@ -47,7 +47,7 @@ def _of_kinds(clues: Sequence[Clue], *kinds: Kind) -> list[Clue]:
     return [clue for kind in kinds for clue in clues if clue.kind == kind]
 
 
-def _is_past(clue: Clue, all_steps: int) -> bool:
+def is_past(clue: Clue, all_steps: int) -> bool:
     """Whether the program got over it."""
     speaker = clue.speaker
     own_steps = 1 if clue.soft else _OWN_STEPS
@@ -69,8 +69,8 @@ def _went_on(earlier: Clue, later: Clue, own_steps: int = 1) -> bool:
 
 def _error_stands(error: Clue, clues: Sequence[Clue], all_steps: int) -> bool:
     if error.soft:
-        return error.kind in ("firm", "vague") and not _is_past(error, all_steps)
-    if _is_grumble(error) and _is_past(error, all_steps):
+        return error.kind in ("firm", "vague") and not is_past(error, all_steps)
+    if _is_grumble(error) and is_past(error, all_steps):
         return False
     if all_steps - error.all_steps >= _ANY_STEPS and clues[-1].all_steps - error.all_steps >= _ANY_STEPS:
         return False  # something else went wrong much later
@@ -87,8 +87,8 @@ def _is_grumble(error: Clue) -> bool:
 
 def _fault_stands(fault: Clue, errors: Sequence[Clue], all_steps: int) -> bool:
     if fault.kind == "hard":
-        return not (fault.soft and _is_past(fault, all_steps))
-    if _is_past(fault, all_steps):
+        return not (fault.soft and is_past(fault, all_steps))
+    if is_past(fault, all_steps):
         return False
     if not fault.soft or fault.raised:
         return True
