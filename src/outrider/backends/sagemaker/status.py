@@ -1,7 +1,6 @@
 """What a description of a training job means. AWS may change its texts, so they only ever refine a status."""
 
 import re
-from itertools import groupby
 from typing import Literal
 
 from outrider.backends.common.bundle import NO_PYTHON_ADVICE
@@ -26,7 +25,6 @@ class TrainingJob:
         self._secondary: str = description.get("SecondaryStatus", "")
         transitions = description.get("SecondaryStatusTransitions") or [{"Status": self._secondary}]
         self._steps: list[tuple[str, str]] = [(step["Status"], step.get("StatusMessage", "")) for step in transitions]
-        self._turns = [status for status, message in self._steps if status == "Interrupted" or _runs(status, message)]
 
     @property
     def message(self) -> str:
@@ -53,14 +51,23 @@ class TrainingJob:
         return by_itself or any(_runs(*step) for step in self._steps)
 
     @property
-    def restarts(self) -> int:
-        """How often it has run again after losing its spot machines."""
-        return max(0, [status for status, _ in groupby(self._turns)].count("Training") - 1)
+    def restarts(self) -> list[float]:
+        """For each time that it ran again after losing its spot machines, a moment between the two runs."""
+        moments, has_run, was_cut = [], False, False
+        for index, (status, message) in enumerate(self._steps):
+            if _runs(status, message):
+                if was_cut:
+                    moments.append(self._description["SecondaryStatusTransitions"][index - 1]["StartTime"].timestamp())
+                has_run, was_cut = True, False
+            elif status == "Interrupted":
+                was_cut = has_run
+        return moments
 
     @property
     def interrupted(self) -> bool:
         """Whether it has lost its spot machines, and not run since."""
-        return self._turns[-1:] == ["Interrupted"]
+        turns = [status for status, message in self._steps if status == "Interrupted" or _runs(status, message)]
+        return turns[-1:] == ["Interrupted"]
 
     @property
     def ending(self) -> Ending | None:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -52,21 +52,21 @@ class Transcript:
         self._cursors: dict[str, _Cursor] = {}
         self._unwritten: list[_Event] = []
         self._bookmark: _Bookmark | None = None
-        self._restarts = 0
+        self._heard_from = 0.0
         self.testimony = Testimony(attempt, attempt.job.nodes)
         self.caught_up = False
 
-    async def read(self, restarts: int) -> list[Fact]:
-        """`restarts` is how often SageMaker has started the job afresh, each time with new streams."""
+    async def read(self, restarts: Sequence[float]) -> list[Fact]:
+        """`restarts` are the times at which SageMaker began the job afresh, with new streams. Only the last counts."""
         self.caught_up = False
-        if restarts != self._restarts:
-            self._restarts, self.testimony = restarts, Testimony(self._attempt, self._attempt.job.nodes)
+        if restarts and restarts[-1] != self._heard_from:
+            self._heard_from, self.testimony = restarts[-1], Testimony(self._attempt, self._attempt.job.nodes)
             self._cursors.clear()
             self._unwritten.clear()
-        if len(self._cursors) < self._attempt.job.nodes * (restarts + 1):
+        if len(self._cursors) < self._attempt.job.nodes * (len(restarts) + 1):
             await self._find_streams()
         at_end = [await self._read_stream(name) for name in self._cursors]
-        facts = self._write(self._streams_of_this_start())
+        facts = self._write()
         self.caught_up = all(at_end)
         return facts
 
@@ -107,14 +107,7 @@ class Transcript:
             cursor.token = page["nextForwardToken"]
         return False
 
-    def _streams_of_this_start(self) -> set[str]:
-        """A stream is named JOB/HOST-EPOCH. The exit records of an interrupted start do not count."""
-        by_host = defaultdict(list)
-        for name in sorted(self._cursors):
-            by_host[name.rpartition("-")[0]].append(name)
-        return {names[-1] for names in by_host.values() if len(names) > min(self._restarts, 1)}
-
-    def _write(self, heard: set[str]) -> list[Fact]:
+    def _write(self) -> list[Fact]:
         if not self._unwritten:
             return []
         bookmark = self._bookmark or self._stored_bookmark()
@@ -123,7 +116,7 @@ class Transcript:
             is_new = event.position > copied.get(event.stream, (-1, 0))
             for line in event.text.removesuffix("\n").split("\n"):
                 text, message = split_line(line.encode(errors="replace") + b"\n", self._attempt.name)
-                if message and event.stream in heard:
+                if message and event.position[0] >= self._heard_from * 1000:
                     facts += self.testimony.hear(message)
                 if is_new and text:
                     output += _unescaped(text.removesuffix(b"\n")) + b"\n"
