@@ -5,9 +5,11 @@ import json
 import os
 import signal
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
+from outrider._kube import config
 from outrider.backends.kubernetes import KubernetesBackend
 from outrider.backends.kubernetes.doctor import PERMISSIONS
 from outrider.model.errors import InputError
@@ -122,6 +124,7 @@ def test_each_way_to_fail_is_told_by_its_own_cause(namespace, start, tmp_path):
         no-command = { command = ["nonesuch"], bare = true }
         typo = { command = "true", kubernetes.pod.tolerationz = [] }
         rejected = { command = "true", gpus = 1, retries = 0, kubernetes.pod.nodeName = "node1" }
+        too-wide = { command = "touch /shared/ran", nodes = 3, queue_timeout = "8s" }
 
         [jobs.no-volume]
         command = "true"
@@ -137,6 +140,8 @@ def test_each_way_to_fail_is_told_by_its_own_cause(namespace, start, tmp_path):
 
     jobs = results(tmp_path / "run")
     assert 'unknown field "spec.template.spec.tolerationz"' in jobs.pop("typo")["reason"]
+    assert "2 of 3 pods have a node" in jobs["too-wide"]["reason"]
+    assert not (namespace.volume / "ran").exists()
     expected = {
         "oom": ("user", "OOMKilled"),
         "oom-rank": ("user", "OOMKilled"),
@@ -180,6 +185,13 @@ def test_what_jobs_are_given_and_what_comes_back(namespace, start, tmp_path, mon
         cd "$OUTRIDER_OUTPUT_DIR"; seq 99999 > small; head -c 5000000 /dev/urandom > large
         '''
 
+        [jobs.rotated]
+        command = '''
+        seq 100000 | sed 's/$/ '$(printf %099d 0)'/'
+        until [ -e /shared/rotated ]; do sleep 0.2; done
+        echo after
+        '''
+
         [jobs.chatty]
         command = ["python3", "-c", '''
 import os, time
@@ -194,8 +206,13 @@ for number in range(3000):
         wait_until(lambda count=number + 1: len(lines_of(run / "jobs/chatty/1/output.log")) >= count, timeout=150)
         relay.sever()
         (namespace.volume / f"go{number}").touch()
+    logs = Path(os.environ["LAB_DIR"])
+    wait_until(lambda: list(logs.glob(f"node*/log/pods/{namespace.name}_*-rotated-*/job/0.log.*")), what="rotation")
+    (namespace.volume / "rotated").touch()
     finish(runner, 0)
     relay.close()
+
+    assert [line.split()[0] for line in log_of(run, "rotated").splitlines()] == [*map(str, range(1, 100_001)), "after"]
 
     assert log_of(run, "chatty").splitlines() == [f"{n} {'x' * (10 if n % 500 else 40_000)}" for n in range(3000)]
     assert log_of(run, "bare") == "no newline\n" * 2
@@ -256,6 +273,23 @@ def test_the_doctor_and_the_views_from_outside_a_run(namespace, start, tmp_path)
         finish(runner, 1)
         assert loop.run(backend.find()) == []
         assert loop.run(backend.nodes(job_with(exclude=("node1",)))) == ["node2"]
+        loop.run(backend.close())
+
+
+@on_cluster
+def test_a_runner_inside_the_cluster_uses_its_service_account(namespace, tmp_path, monkeypatch):
+    monkeypatch.setattr(config, "SERVICE_ACCOUNT", tmp_path)
+    (tmp_path / "namespace").write_text(namespace.name)
+    (tmp_path / "token").write_text("rotated away")
+    (tmp_path / "ca.crt").symlink_to(namespace.server["certificate-authority"])
+    (service,) = namespace.get("services", "--namespace=default")
+    backend = KubernetesBackend(
+        CLUSTER, {"HOME": str(tmp_path), "KUBERNETES_SERVICE_HOST": service["spec"]["clusterIP"]}
+    )
+    with asyncio.Runner() as loop:
+        assert "401" in loop.run(backend.doctor())[0].detail
+        (tmp_path / "token").write_text(namespace.kubectl("create", "token", "runner"))
+        assert "problem" not in [checkup.status for checkup in loop.run(backend.doctor())]
         loop.run(backend.close())
 
 

@@ -3,14 +3,13 @@
 from datetime import datetime
 from typing import Any
 
-from msgspec import Struct
-
 from outrider.backends.kubernetes import labels
+from outrider.model.plan import Frozen
 
 CONTAINER = "job"
 
 
-class _Part(Struct, frozen=True, rename="camel", gc=False):
+class _Part(Frozen, rename="camel"):
     pass
 
 

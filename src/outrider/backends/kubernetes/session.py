@@ -103,8 +103,9 @@ class KubernetesSession(Session):
             await together(case.errands.renew(lease) for case in list(self._cases.values()))
 
     async def forget(self, attempts: Sequence[Attempt]) -> None:
-        cases = [self._cases.pop(attempt.name, None) or self._new_case(attempt) for attempt in attempts]
+        cases = [self._cases.get(attempt.name) or self._new_case(attempt) for attempt in attempts]
         for case in cases:
+            self._cases.pop(case.escort.attempt.name, None)
             case.book.discard_bookmarks()
         await together(case.errands.delete() for case in cases)
 
