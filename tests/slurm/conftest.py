@@ -1,6 +1,7 @@
-"""Fixtures for tests on the lab's Slurm cluster. Another folder's tests can import them from here."""
+"""Fixtures for a stand-in Slurm and for the lab's real one. Another folder's tests can import them from here."""
 
 import os
+import random
 import shutil
 import signal
 import subprocess
@@ -9,9 +10,20 @@ from pathlib import Path
 
 import pytest
 
+from tests.slurm.standin import Driver
 from tests.support import ROOT, start_outrider, wait_until
 
 COMMANDS = ("sbatch", "squeue", "sacct", "scancel", "sinfo", "scontrol", "srun")
+
+
+@pytest.fixture
+def driver(tmp_path):
+    random.seed(0)  # the jitter
+    driver = Driver(tmp_path)
+    driver.open()
+    yield driver
+    driver.stop()
+    driver.loop.close()
 
 
 class Lab:

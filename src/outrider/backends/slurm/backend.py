@@ -70,6 +70,9 @@ class SlurmBackend(Backend):
         found = _pick(ids, await self._slurm.queue(self._routed_to))
         # Only by id: a name's old records would pass for a job that has yet to be submitted.
         forgotten = {name: _bare_id(name) for name in ids if name not in found and _ID.fullmatch(_bare_id(name))}
+        if forgotten:  # a pool's waiter asks about other users' jobs
+            found.update(_pick(forgotten, await self._slurm.queue(self._routed_to, anyones=True)))
+            forgotten = {name: number for name, number in forgotten.items() if name not in found}
         try:
             rows = await self._slurm.accounts(forgotten.values(), self._routed_to)
         except InfraError as error:

@@ -46,6 +46,14 @@ class Roster:
         track.end(ending, clock())
         self.tell(track, ())
 
+    def hurry(self) -> None:
+        self._pace.hurry(clock())
+        self.stirred.set()
+
+    def look_again(self, track: Track, moment: float) -> None:
+        """Have a listing at that moment, unless the attempt has ended by then."""
+        self._pace.appoint(moment, lambda: track.ending is None)
+
     def defer(self, fact: Deferred) -> None:
         self.tracks.pop(fact.attempt, None)
         self._news.append(fact)
@@ -77,7 +85,7 @@ class Roster:
             self.tell(track, facts)
         self._pace.heard(clock())
         if track.id is None or (message["kind"] == "exit" and track.awaits_slurm):
-            self._pace.hurry(clock())
+            self.hurry()
 
     @property
     def all_finished(self) -> bool:

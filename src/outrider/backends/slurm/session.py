@@ -161,8 +161,7 @@ class SlurmSession(Session):
         try:
             await self._stopper.cancel(self._tracks(attempts), reason)
         finally:
-            self._pace.hurry(clock())
-            self._roster.stirred.set()
+            self._roster.hurry()
 
     async def avoid(self, attempts: Sequence[Attempt]) -> None:
         updates: dict[tuple[str | None, tuple[str, ...]], list[str]] = {}

@@ -25,20 +25,19 @@ _REPEAT_AFTER = 30.0
 class Stopper:
     def __init__(self, slurm: Slurm, layout: Layout, ledger: Ledger, roster: Roster) -> None:
         self._slurm, self._layout, self._ledger, self._roster = slurm, layout, ledger, roster
+        self._saving = asyncio.Lock()
 
     async def cancel(self, tracks: Sequence[Track], reason: StopReason) -> None:
-        await self.give_up([track for track in tracks if track.id is None])
-        await self._roster.listen()
-        tracks = [track for track in tracks if self._roster.has(track) and track.ending is None]
-        new = [track for track in tracks if track.cancel_at is None]
-        # scancel leaves a job only the site's KillWait, so one that can save is asked to stop itself.
-        savers = [track for track in new if reason == "orphaned" and _can_save(track)]
-        await self._order(savers, {"stop": reason})
+        """A run folder that is full or gone must not keep `scancel` from being called."""
+        with suppress(InfraError):
+            await self.give_up([track for track in tracks if track.id is None])
+        tracks = [track for track in tracks if self._roster.has(track) and track.id and track.ending is None]
+        if reason == "orphaned":
+            with suppress(InfraError):
+                await self._let_save([track for track in tracks if track.cancel_at is None])
         now = clock()
-        for track in new:
-            track.cancel_at = now
-        for track in savers:
-            track.cancel_at = now + SAVE_WAIT + KILL_WAIT
+        for track in tracks:
+            track.cancel_at = now if track.cancel_at is None else track.cancel_at
         due = [track for track in tracks if _is_due(track, now)]
         try:
             for cluster in {track.submission.cluster for track in due}:
@@ -50,21 +49,29 @@ class Stopper:
             await self._order([track for track in due if track.claimed], {"stop": reason})
             raise
 
+    async def _let_save(self, tracks: Sequence[Track]) -> None:
+        """`scancel` leaves a job only the site's KillWait, so one that can save is first asked to stop itself."""
+        await self._roster.listen()
+        savers = list(filter(_can_save, tracks))
+        await self._order(savers, {"stop": "orphaned"})
+        for track in savers:
+            track.cancel_at = clock() + SAVE_WAIT + KILL_WAIT
+            self._roster.look_again(track, track.cancel_at)
+
     async def follow_up(self, tracks: Sequence[Track], rows: Sequence[Row], cluster: str | None) -> None:
         """Do what a fresh listing calls for."""
         live = [track for track in tracks if self._roster.has(track) and track.ending is None]
         deadlines = {row.id: row.ends for row in rows if row.preempted and states.phase_of(row) == "running"}
-        for track in live:  # Slurm does not warn a batch step, and an agent in a container cannot ask why
-            if track.id in deadlines and "notice" not in track.orders:
-                await self._order([track], {"notice": {"reason": "preemption", "deadline": deadlines[track.id]}})
+        with suppress(InfraError):  # next time, then
+            for track in live:  # Slurm does not warn a batch step, and an agent in a container cannot ask why
+                if track.id in deadlines and "notice" not in track.orders:
+                    await self._order([track], {"notice": {"reason": "preemption", "deadline": deadlines[track.id]}})
         now = clock()
         await self._scancel([track for track in live if _is_due(track, now)], rows, cluster)
 
     async def give_up(self, tracks: Sequence[Track]) -> None:
         """Settle doubtful submits without Slurm's help: each has either begun, or now never can."""
-        for submission in {track.submission.name: track.submission for track in tracks}.values():
-            submission.abandoned = True
-            await asyncio.to_thread(self._ledger.save, submission)
+        await self._mark_abandoned(tracks)
         await self._roster.fence(tracks)
         if fenced := [track for track in tracks if track.fenced]:
             # Should one turn up after all, Slurm's words about it must not land in the log of the next submit.
@@ -74,11 +81,16 @@ class Stopper:
         for track in filter(self._roster.has, fenced):
             self._roster.defer(track.if_absent)
 
-    async def abandon(self, track: Track) -> None:
-        """For a lost job, which may yet be running, or come back to the queue."""
-        track.submission.abandoned = True
-        await asyncio.to_thread(self._ledger.save, track.submission)
-        await self._order([track] if track.claimed else [], {"stop": "cancelled"})
+    async def abandon(self, tracks: Sequence[Track]) -> None:
+        """For lost jobs, which may yet be running, or come back to the queue."""
+        await self._mark_abandoned(tracks)
+        await self._order([track for track in tracks if track.claimed], {"stop": "cancelled"})
+
+    async def _mark_abandoned(self, tracks: Sequence[Track]) -> None:
+        async with self._saving:
+            for submission in {track.submission.name: track.submission for track in tracks}.values():
+                submission.abandoned = True
+                await asyncio.to_thread(self._ledger.save, submission)
 
     async def sweep(self) -> None:
         """Cancel what has turned up of the submissions that were given up."""
@@ -91,6 +103,8 @@ class Stopper:
         # After a controller's crash, one of our ids may belong to another job.
         ids = [track.id for track in tracks if track.id and names.get(track.id) in (None, track.submission.name)]
         await self._slurm.cancel([*ids, *self._strays(rows)], cluster)
+        if tracks:
+            self._roster.hurry()
         for track in tracks:
             track.cancelled, track.cancel_at = True, clock() + _REPEAT_AFTER
 
@@ -99,8 +113,8 @@ class Stopper:
         for row in rows:
             submission = self._ledger.submissions.get(row.name)
             if submission and submission.abandoned and states.phase_of(row) not in ("ending", "gone"):
-                tracks = (self._roster.tracks.get(name) for name in submission.attempts[row.task or 0 :][:1])
-                if not any(track and track.submission is submission for track in tracks):
+                track = self._roster.tracks.get(submission.attempts[(row.task or 0) % len(submission.attempts)])
+                if track is None or track.submission is not submission:
                     log.info("cancelling job %s, which turned up after we had given it up", row.id)
                     yield row.id
 

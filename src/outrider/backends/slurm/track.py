@@ -64,7 +64,7 @@ class Track:
         if self.ending is not None:
             return False
         told_by_slurm_alone = self.attempt.job.bare and self.testimony.finished
-        in_question = self.id is None or self.cancelled or self.misses > 0 or bool(states.why_hopeless(self._reason))
+        in_question = self.id is None or self.cancelled or self.misses > 0
         return self.testimony.holds_things_up or told_by_slurm_alone or in_question
 
     def hear(self, message: Message) -> list[Fact]:

@@ -10,9 +10,9 @@ from outrider.backends.slurm.pace import clock
 from outrider.backends.slurm.replies import Row
 from outrider.backends.slurm.roster import Roster
 from outrider.backends.slurm.stopper import Stopper
-from outrider.backends.slurm.track import Track
+from outrider.backends.slurm.track import HOPELESS_AFTER, Track
 from outrider.model.errors import InfraError
-from outrider.model.facts import Ending
+from outrider.model.facts import Ending, Queued
 
 log = logging.getLogger("outrider.slurm")
 
@@ -70,8 +70,10 @@ class Watcher:
                 track.miss(now)
                 unlisted.append(track)
             else:
-                self._roster.tell(track, track.see(row, now))
-                self._warn_of_hold(track, row)
+                facts = track.see(row, now)
+                self._roster.tell(track, facts)
+                if facts and isinstance(facts[-1], Queued):
+                    self._heed_reason(track, row)
         return unlisted
 
     async def _settle_doubts(self, tracks: Sequence[Track]) -> None:
@@ -88,7 +90,7 @@ class Watcher:
         """Slurm forgets a job soon after its end; but listings also come back empty, and controllers lose jobs."""
         unexplained = [track for track in tracks if not track.passed and not track.cancelled]
         accounts = await self._accounts(unexplained, cluster)
-        now = clock()
+        now, lost = clock(), []
         await self._roster.fence([track for track in tracks if track.cancelled or _overdue(track, now)])
         for track in filter(self._roster.has, tracks):
             row = next((row for row in (accounts or {}).get(track.key, ())[::-1] if row.id == track.id), None)
@@ -96,18 +98,21 @@ class Watcher:
             out_of_queue = track.testimony.finished or track.fenced or track.misses > 1
             if row and states.phase_of(row) == "gone" and out_of_queue:
                 self._roster.tell(track, track.see(row, now))
-            elif track.testimony.finished and track.misses:
+            elif track.testimony.finished:
                 self._roster.end(track, Ending(exit_code=max(record.code or 0 for record in track.testimony.exits)))
             elif track.cancelled and out_of_queue:
                 self._roster.end(track, Ending("cancelled", detail="cancelled, and no longer in Slurm's queue"))
             elif _overdue(track, now):
                 may_be_running = track.claimed and (accounts is None or row is not None)
                 if not may_be_running or _absent(track, now) >= self._layout.cluster.outage_timeout:
-                    await self._stopper.abandon(track)
-                    self._roster.end(
-                        track,
-                        Ending("lost", detail=f"Slurm no longer knows job {track.id}, and it left no exit record"),
-                    )
+                    lost.append(track)
+            elif track.misses == 1:
+                self._roster.hurry()
+                self._roster.look_again(track, now + LOST_AFTER)
+        await self._stopper.abandon(lost)
+        for track in lost:
+            detail = f"Slurm no longer knows job {track.id}, and it left no exit record"
+            self._roster.end(track, Ending("lost", detail=detail))
 
     async def _accounts(
         self, tracks: Sequence[Track], cluster: str | None
@@ -119,8 +124,10 @@ class Watcher:
             log.info("going on without accounting: %s", error)
             return None
 
-    def _warn_of_hold(self, track: Track, row: Row) -> None:
-        if row.reason and row.reason not in self._warned and states.needs_a_person(row.reason):
+    def _heed_reason(self, track: Track, row: Row) -> None:
+        if states.why_hopeless(row.reason):
+            self._roster.look_again(track, clock() + HOPELESS_AFTER)
+        elif row.reason not in self._warned and states.needs_a_person(row.reason):
             self._warned.add(row.reason)
             log.warning("%s (Slurm job %s) waits until someone acts: %s", track.attempt.job.name, row.id, row.reason)
 

@@ -1,0 +1,250 @@
+"""What listings, accounting and exit records add up to, and how seldom Slurm is asked."""
+
+import logging
+
+import pytest
+
+from outrider.backends.slurm.site import Reply
+from outrider.model.facts import Ending, Finished, Gone, Placed, Queued
+from tests.slurm.standin import ACCOUNTING_DOWN, ACCOUNTING_OFF, CONTROLLER_DOWN, Task
+
+ACCOUNTING = {"on": lambda real: real(), "off": ACCOUNTING_OFF, "down": ACCOUNTING_DOWN, "late": Reply(0)}
+
+
+def running(driver, **keys):
+    (task,) = driver.submit(driver.attempts(**keys))
+    task.start()
+    return task
+
+
+def endings(driver):
+    return [fact.ending for fact in driver.told(Gone)]
+
+
+@pytest.mark.parametrize("accounting", ACCOUNTING)
+@pytest.mark.parametrize("listing", [None, Reply(1, errors="slurm_load_jobs error: Invalid job id specified\n")])
+def test_jobs_that_vanish_from_the_queue_keep_their_results(driver, accounting, listing):
+    driver.slurm.faults.update({"sacct": ACCOUNTING[accounting], **({"squeue": listing} if listing else {})})
+    for task, code in zip(driver.submit(driver.attempts(4)), (0, 3, 128, 255), strict=True):
+        task.run(code)
+        task.listed = False
+    driver.wait(1)
+
+    assert sorted(fact.exits[0].code for fact in driver.told(Finished)) == [0, 3, 128, 255]
+    assert [ending.kind for ending in endings(driver)] == ["exited"] * 4
+
+
+def test_a_result_needs_no_listing_but_gone_does(driver):
+    driver.slurm.faults["squeue"] = Reply(None)  # frozen
+    task = running(driver)
+    driver.wait(10)
+    task.finish(state="COMPLETING")
+    driver.wait(1.1)
+    assert driver.told(Finished)
+
+    del driver.slurm.faults["squeue"]
+    driver.wait(100)
+    assert not driver.told(Gone)
+    task.state = "COMPLETED"
+    driver.wait(60)
+    assert driver.told(Gone)
+
+
+def test_a_controller_that_is_down_changes_only_the_back_off(driver, caplog):
+    task = running(driver)
+    driver.slurm.faults["squeue"] = CONTROLLER_DOWN
+    driver.wait(600)
+
+    assert not driver.told(Gone)
+    assert driver.slurm.count("squeue") < 25
+    assert len([record for record in caplog.records if record.levelno == logging.WARNING]) == 1
+    del driver.slurm.faults["squeue"]
+    task.finish()
+    driver.wait(60)
+    assert endings(driver) == [Ending("exited", 0, "Slurm state COMPLETED")]
+
+
+@pytest.mark.parametrize("accounting", ACCOUNTING)
+def test_listings_that_come_back_empty_for_a_while_end_nothing(driver, accounting):
+    task = running(driver)
+    driver.slurm.faults.update(squeue=Reply(0), sacct=ACCOUNTING[accounting])
+    driver.wait(50)
+    del driver.slurm.faults["squeue"]
+    driver.wait(200)
+
+    assert not driver.told(Gone)
+    assert (task.state, task.orders) == ("RUNNING", {})
+
+
+def test_a_job_that_the_controller_lost_is_fenced_before_it_is_called_lost(driver):
+    (task,) = driver.submit(driver.attempts())
+    driver.slurm.tasks.clear()
+    driver.wait(55)
+    assert not driver.told(Gone)
+    driver.wait(15)
+
+    assert [ending.kind for ending in endings(driver)] == ["lost"]
+    assert not task.start()
+
+
+@pytest.mark.parametrize("accounting", ["on", "down"])
+def test_a_started_job_that_accounting_may_still_know_gets_longer(driver, accounting):
+    driver.open(outage_timeout=300)
+    task = running(driver)
+    task.listed, driver.slurm.faults["sacct"] = False, ACCOUNTING[accounting]
+    driver.wait(290)
+    assert not driver.told(Gone)
+    driver.wait(80)
+
+    assert [ending.kind for ending in endings(driver)] == ["lost"]
+    assert "stop" in task.orders
+
+
+def test_a_reused_id_is_neither_believed_nor_cancelled(driver):
+    attempts = driver.attempts()
+    (ours,) = driver.submit(attempts)
+    driver.slurm.tasks[:] = [Task(ours.job, None, {"job-name": "my notebook"}, "RUNNING", nodes="n2")]
+    driver.wait(10)
+    driver.do(driver.session.cancel(attempts, "cancelled"))
+    driver.wait(1)
+
+    assert not driver.told(Placed)
+    assert [ending.kind for ending in endings(driver)] == ["cancelled"]
+    assert driver.slurm.tasks[0].state == "RUNNING"
+
+
+@pytest.mark.parametrize("listed", [True, False])
+@pytest.mark.parametrize(
+    ("state", "wait_status", "kind", "code", "blamed"),
+    [
+        ("FAILED", 9, "exited", 137, ()),
+        ("FAILED", 128 << 8, "exited", 128, ()),
+        ("FAILED", 4021, "platform-error", None, ("n1",)),
+        ("TIMEOUT", 15, "time-limit", None, ()),
+        ("OUT_OF_MEMORY", 253, "out-of-memory", None, ()),
+        ("NODE_FAIL", 0, "node-failure", None, ("n1",)),
+        ("PREEMPTED", 0, "preempted", None, ()),
+        ("CANCELLED", 15, "cancelled", None, ()),
+        ("COMPLETED", 0, "lost", None, ()),  # only the task's own record proves success
+    ],
+)
+def test_a_job_that_leaves_no_record_ends_as_slurm_says(driver, listed, state, wait_status, kind, code, blamed):
+    task = running(driver)
+    task.state, task.wait_status, task.listed = state, wait_status, listed
+    driver.wait(80 if state == "COMPLETED" else 15)
+
+    assert [(ending.kind, ending.exit_code, ending.nodes) for ending in endings(driver)] == [(kind, code, blamed)]
+
+
+def test_a_record_that_a_slow_filesystem_shows_late_is_waited_for(driver):
+    task = running(driver)
+    task.state = "COMPLETED"
+    driver.wait(30)
+    task.finish()
+    driver.wait(2)
+
+    assert [type(fact) for fact in driver.facts[-2:]] == [Finished, Gone]
+    assert endings(driver)[0].exit_code == 0
+
+
+def test_the_log_names_the_failed_node_of_several(driver):
+    task = running(driver, nodes=2)
+    task.file("log").write_text("srun: error: Node failure on n2\n")
+    task.state, task.nodes = "NODE_FAIL", "n[1-2]"
+    driver.wait(5)
+
+    assert endings(driver)[0].nodes == ("n2",)
+
+
+def test_preemption_is_passed_on_and_remembered_whatever_the_last_state(driver):
+    task = running(driver)
+    task.preempted = "1800000000"
+    driver.wait(5)
+    assert task.orders == {"notice": {"reason": "preemption", "deadline": 1800000060}}
+
+    task.finish()
+    task.listed = False
+    driver.wait(2)
+    assert [ending.kind for ending in endings(driver)] == ["preempted"]
+
+
+def test_a_drain_is_logged_and_gives_no_notice(driver, caplog):
+    caplog.set_level(logging.INFO, "outrider.slurm")
+    task = running(driver, resumable=True)
+    driver.slurm.node_states["n1"] = "draining"
+    driver.wait(400)
+
+    assert "n1 is draining" in caplog.text
+    assert (task.orders, driver.slurm.count("sinfo")) == ({}, 1)
+
+
+def test_a_job_that_slurm_requeues_anyway_is_cancelled(driver):
+    task = running(driver)
+    task.state, task.restarts = "PENDING", 1
+    driver.wait(15)
+
+    assert task.state == "CANCELLED"
+    assert endings(driver) == [Ending("platform-error", detail="Slurm requeued it")]
+
+
+@pytest.mark.parametrize("reason", ["PartitionNodeLimit", "QOSMaxWallDurationPerJobLimit", "DependencyNeverSatisfied"])
+def test_a_request_that_would_pend_for_ever_is_cancelled(driver, reason):
+    (task,) = driver.submit(driver.attempts())
+    task.reason = reason
+    driver.wait(25)
+
+    assert [(ending.kind, reason in ending.detail) for ending in endings(driver)] == [("bad-request", True)]
+
+
+@pytest.mark.parametrize(
+    "reason", ["QOSMaxJobsPerUserLimit", "ReqNodeNotAvail, UnavailableNodes:n[1-4]", "JobHeldAdmin"]
+)
+def test_other_reasons_are_told_once_and_waited_out(driver, caplog, reason):
+    (task,) = driver.submit(driver.attempts())
+    task.reason = reason
+    driver.wait(120)
+
+    assert [fact.reason for fact in driver.told(Queued)] == [reason]
+    assert task.state == "PENDING"
+    assert caplog.text.count("waits until someone acts") == (reason == "JobHeldAdmin")
+
+
+def test_long_jobs_cost_at_most_two_listings_a_minute(driver):
+    for task in driver.submit(driver.attempts(20)):
+        task.start()
+    driver.wait(120)
+    driver.slurm.calls.clear()
+    driver.wait(600)
+
+    assert 10 <= len(driver.slurm.calls) == driver.slurm.count("squeue") <= 20
+
+
+def test_poll_interval_sets_the_pace(driver):
+    driver.open(poll_interval=5)
+    running(driver)
+    driver.wait(101)
+
+    assert driver.slurm.count("squeue") == 20
+
+
+def test_a_failure_brings_a_listing_at_once_and_a_flood_of_them_does_not(driver):
+    tasks = driver.submit(driver.attempts(100))
+    driver.wait(100)
+    tasks[0].run(1)
+    driver.wait(1.2)
+    assert driver.told(Gone)
+
+    driver.slurm.calls.clear()
+    for task in tasks[1:]:
+        task.run(1)
+        driver.wait(0.2)
+    assert len(driver.slurm.calls) <= 20
+
+
+def test_a_listing_comes_just_before_a_queue_timeout(driver):
+    (task,) = driver.submit(driver.attempts(queue_timeout=200, image="big"))
+    driver.wait(198)
+    task.state, task.nodes = "RUNNING", "n3"  # fetching its image, so no agent has spoken
+    driver.wait(1.9)
+
+    assert [fact.nodes for fact in driver.told(Placed)] == [("n3",)]

@@ -1,0 +1,113 @@
+"""The parsers: they find what is there among any noise, and no reply breaks them."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from outrider.backends.slurm import replies, states
+from outrider.backends.slurm.replies import SEPARATOR
+from outrider.model import hostlist
+from outrider.node.slurm import first_host
+
+quickly = settings(max_examples=40)
+
+numbers = st.integers(1, 2**26)
+free_text = st.text(st.characters(exclude_characters="\n~"), max_size=20).map(str.strip)
+banners = st.lists(free_text.map(lambda text: f"* {text}"), max_size=2)
+fragments = st.sampled_from(
+    ["", "7", "²", "9" * 5000, "N/A", "7_[0-3%2]", "7_[3-1]", "7_[0-999999999]", "n[1-", "FAILED", "1:", "-1", "gpu:x"]
+)
+
+
+@quickly
+@given(numbers, st.sampled_from([None, "lab", "my-site.2"]), st.booleans(), banners, banners)
+def test_a_receipt_is_found_among_banners(job, cluster, parsable, before, after):
+    line = f"{job};{cluster}" if parsable else f"Submitted batch job {job} on cluster {cluster}"
+    line = line.removesuffix(";None").removesuffix(" on cluster None")
+
+    assert replies.read_receipt("\r\n".join([*before, line, *after])) == (str(job), cluster)
+
+
+@quickly
+@given(numbers, st.none() | st.integers(0, 999), st.integers(0, 255), free_text, free_text, banners)
+def test_a_row_survives_any_name_and_reason(job, task, status, name, reason, noise):
+    fields = [
+        job,
+        "N/A" if task is None else task,
+        "FAILED",
+        f"({reason})",
+        "n[1-2]",
+        status << 8,
+        "N/A",
+        9,
+        0,
+        name,
+        "x",
+    ]
+    (row,) = replies.read_queue("\n".join([*noise, "".join(f"{field}{SEPARATOR}" for field in fields), *noise]))
+
+    assert (row.job, row.task, row.name, row.reason, row.nodes) == (str(job), task, name, f"({reason})", ("n1", "n2"))
+    assert states.ending_of(row).exit_code == status
+
+
+@quickly
+@given(st.lists(fragments | free_text, min_size=5, max_size=13))
+def test_no_reply_breaks_a_parser(fields):
+    text = SEPARATOR.join(fields)
+    for row in [*replies.read_queue(text), *replies.read_accounts(text)]:
+        assert row.job.isdecimal()
+        assert all(row.nodes)
+        assert states.phase_of(row) != "gone" or states.ending_of(row).detail
+    assert all(node.gpus >= 0 for node in replies.read_nodes(text))
+    assert replies.read_receipt(text) is None or "Submitted" in text
+    assert "\n" not in replies.complaint(text)
+
+
+@quickly
+@given(st.dictionaries(numbers, st.sets(st.integers(0, 30), max_size=12), max_size=4))
+def test_ids_are_shortened_without_loss(jobs):
+    ids = {replies.job_id(str(job), task) for job, tasks in jobs.items() for task in tasks or [None]}
+    arguments = replies.id_arguments(ids)
+
+    assert len(arguments) == len(jobs)
+    assert set(hostlist.expand(",".join(arguments))) == ids
+
+
+@quickly
+@given(st.lists(st.tuples(st.sampled_from(["n", "gpu-0", "r1n"]), st.integers(0, 12)), min_size=1, max_size=8))
+def test_the_node_reads_the_first_host_of_a_list(parts):
+    names = [f"{prefix}{number}" for prefix, number in parts]
+
+    assert first_host(hostlist.compress(names)) == names[0]
+
+
+def test_accounting_rows_for_pending_ranges_and_cancels():
+    rows = list(
+        replies.read_accounts(
+            "22_[5-6,9%5]|~|PENDING|~|0:0|~|None assigned|~|wrap\n23|~|CANCELLED by 1000|~|0:15|~|n1|~|wrap\n"
+        )
+    )
+
+    assert [row.id for row in rows] == ["22_5", "22_6", "22_9", "23"]
+    assert states.ending_of(rows[-1]).detail == "Slurm state CANCELLED by 1000"
+
+
+@pytest.mark.parametrize(
+    ("words", "refusal"),
+    [
+        ("Batch job submission failed: Unable to contact slurm controller (connect failure)", None),
+        ("Batch job submission failed: Invalid authentication credential", None),
+        ("Batch job submission failed: Unexpected message received", None),
+        ("Batch job submission failed: I/O error writing script/environment to file", None),
+        ("Batch job submission failed: Resource temporarily unavailable", "full"),
+        ("AssocGrpSubmitJobsLimit", "full"),
+        ("QOSMinGRES", "for-good"),
+        ("Batch job submission failed: Job dependency problem", "for-good"),
+        ("Invalid generic resource (gres) specification", "for-good"),
+        ("Memory specification can not be satisfied", "for-good"),
+    ],
+)
+def test_only_words_that_prove_a_refusal_count_as_one(words, refusal):
+    banner = "Note: jobs with an invalid project code are billed twice\n"
+
+    assert replies.read_refusal(f"{banner}sbatch: error: {words}\n") == refusal

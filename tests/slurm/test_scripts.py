@@ -1,0 +1,210 @@
+"""What is sent to sbatch, and the batch scripts themselves, run by a real shell beside stand-in commands."""
+
+import asyncio
+import json
+import os
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from outrider.backends.common.bundle import NO_PYTHON_ADVICE
+from outrider.backends.slurm import SlurmBackend
+from outrider.backends.slurm.direct import DirectSite
+from outrider.backends.slurm.site import Reply
+from outrider.model.errors import InputError
+from outrider.model.facts import Finished, Gone
+from outrider.model.plan import Cluster, Job, Mount
+
+# Each notes its arguments, and runs what follows its own.
+SRUN = 'while case "$1" in --*) true;; *) false;; esac; do shift; done; SLURM_NODEID=0 exec "$@"'
+APPTAINER = 'shift; while case "$1" in --*) true;; *) false;; esac; do shift; done; shift; exec "$@"'
+
+
+def stand_in(folder, name, body):
+    folder.mkdir(exist_ok=True)
+    (folder / name).write_text(f'#!/bin/sh\nprintf "%s\\n" "$@" > "$0.arguments"\n{body}\n')
+    (folder / name).chmod(0o755)
+
+
+def flags_of(driver, **keys):
+    command = driver.session.describe(driver.attempts(**keys)).partition("\nsbatch ")[2].partition("<<")[0]
+    return shlex.split(command.replace("\\\n", ""))
+
+
+@pytest.fixture
+def run_batch(driver, tmp_path):
+    """Submit a job, and run its script as slurmd would. Returns its log."""
+    tools = tmp_path / "tools"
+    stand_in(tools, "srun", SRUN)
+    stand_in(tools, "apptainer", APPTAINER)
+
+    def run(**keys):
+        native = {"python": sys.executable, **keys.pop("native", {})}
+        (attempt,) = driver.attempts(native=native, **keys)
+        (task,) = driver.submit([attempt])
+        environ = {"PATH": f"{tools}:/usr/bin:/bin", "SLURM_JOB_ID": task.id, "SLURMD_NODENAME": "n1"}
+        with task.file("log").open("a") as log:
+            done = subprocess.run(["sh", "-c", driver.slurm.script], env=environ, stdout=log, stderr=log, check=False)
+        task.state, task.wait_status, task.nodes = (
+            "FAILED" if done.returncode else "COMPLETED",
+            done.returncode << 8,
+            "n1",
+        )
+        driver.wait(10)
+        return (attempt.folder / "output.log").read_text()
+
+    return run
+
+
+def arguments_of(tmp_path, command):
+    return (tmp_path / f"tools/{command}.arguments").read_text().splitlines()
+
+
+def test_a_plain_job_needs_no_srun(driver, run_batch, tmp_path):
+    assert run_batch(command='echo "$OUTRIDER_NODE $A"; exit 200', env={"A": "'$(x)'"}) == "n1 '$(x)'\n"
+    assert driver.told(Finished)[0].exits[0].code == 200
+    assert not (tmp_path / "tools/srun.arguments").exists()
+
+
+def test_pyxis_runs_the_agent_in_the_image_with_the_run_folder_mounted(run_batch, tmp_path):
+    mounts = (Mount("/data sets", "/data", read_only=True),)
+    assert run_batch(command="echo inside", image="registry.example.org/team/torch:1", mounts=mounts) == "inside\n"
+
+    arguments = arguments_of(tmp_path, "srun")
+    assert "--container-image=registry.example.org#team/torch:1" in arguments
+    assert f"--container-mounts=/data sets:/data:ro,{tmp_path}:{tmp_path}" in arguments
+
+
+@pytest.mark.parametrize(
+    ("image", "native", "expected"),
+    [
+        ("/images/a.sif", {}, "/images/a.sif"),
+        ("ubuntu:24.04", {"container_runtime": "apptainer"}, "docker://ubuntu:24.04"),
+    ],
+)
+def test_apptainer(run_batch, tmp_path, image, native, expected):
+    assert run_batch(command="echo inside", image=image, gpus=1, native=native) == "inside\n"
+    assert arguments_of(tmp_path, "apptainer")[:4] == ["exec", "--nv", f"--bind={tmp_path}:{tmp_path}", expected]
+
+
+@pytest.mark.parametrize("image", [None, "alpine"])
+def test_no_python_is_a_bad_request_with_advice(driver, run_batch, image):
+    run_batch(image=image, native={"python": "no-such-python"})
+
+    assert (driver.told(Gone)[0].ending.kind, driver.told(Gone)[0].ending.detail) == ("bad-request", NO_PYTHON_ADVICE)
+
+
+def test_a_cluster_without_pyxis_gets_advice(driver, run_batch, tmp_path):
+    stand_in(tmp_path / "tools", "srun", "echo \"srun: unrecognized option '--container-image=alpine'\"; exit 255")
+    run_batch(image="alpine")
+
+    assert "`slurm.container_runtime`" in driver.told(Gone)[0].ending.detail
+
+
+def test_a_bare_job_runs_once_without_python_and_its_status_outlives_slurms_memory(driver, run_batch, tmp_path):
+    driver.slurm.faults.update(squeue=Reply(0), sacct=Reply(0))
+    command = 'echo "$OUTRIDER_JOB $A" | tee -a "$OUTRIDER_OUTPUT_DIR/ran"; exit 130'
+    log = run_batch(command=command, env={"A": "%s 'x'"}, image="alpine", bare=True, native={"python": "none"})
+    subprocess.run(["sh", "-c", driver.slurm.script], env={"PATH": f"{tmp_path}/tools:/usr/bin:/bin"}, check=True)
+
+    assert log == (tmp_path / "jobs/job0/1/outputs/ran").read_text() == "job0 %s 'x'\n"
+    assert (driver.told(Gone)[0].ending.exit_code, driver.told(Finished)) == (130, [])
+
+
+@pytest.mark.parametrize(
+    ("answer", "reason", "deadline"),
+    [("echo '1800000000|4000000000|'", "preemption", 4e9), ("echo 'N/A|4000000000|'", "terminated", None)],
+)
+def test_sigterm_gives_notice_and_leaves_the_job_to_save(run_batch, tmp_path, answer, reason, deadline):
+    stand_in(tmp_path / "tools", "squeue", answer)
+    command = 'kill -TERM $PPID; until [ -e "$OUTRIDER_NOTICE_FILE" ]; do sleep 0.02; done; cat "$OUTRIDER_NOTICE_FILE"'
+    notice = json.loads(run_batch(command=command, notice_before=1.0).splitlines()[-1])
+
+    assert (notice["reason"], notice["deadline"], notice["nodes"]) == (reason, deadline, ["n1"])
+
+
+def test_job_keys_become_flags_and_native_options_win(driver):
+    keys = {"nodes": 2, "tasks": 4, "cpus": 10, "gpus": 8, "memory": 3 << 29, "time_limit": 90.0, "exclusive": True}
+    wanted = (
+        "--nodes=2 --ntasks-per-node=4 --cpus-per-task=3 --exclusive --mem=1536M --time=3 --time-min=2 --gres=gpu:8"
+    )
+    assert set(wanted.split()) <= set(flags_of(driver, **keys))
+
+    native = {"gpus_per_node": "h100:8", "mem_per_cpu": "1G", "exclusive": "user", "hold": True, "contiguous": False}
+    flags = flags_of(driver, **keys, native=native)
+    assert {"--gpus-per-node=h100:8", "--mem-per-cpu=1G", "--exclusive=user", "--hold"} <= set(flags)
+    assert not [flag for flag in flags if flag.startswith(("--gres", "--mem=", "--contiguous"))]
+
+
+def test_no_flag_overrides_a_scripts_own_resources(driver):
+    script = "#!/bin/bash\n#SBATCH -N 2\n# why\n#SBATCH --export NONE --comment='a b'\nsrun work\n#SBATCH --mem=1\n"
+    shown = driver.session.describe(driver.attempts(script=script))
+
+    assert not [
+        flag for flag in flags_of(driver, script=script) if flag.startswith(("--nodes", "--export", "--comment"))
+    ]
+    assert [line for line in shown.splitlines() if line.startswith("#SBATCH")] == [
+        "#SBATCH -N 2",
+        "#SBATCH --export NONE --comment='a b'",
+    ]
+
+
+def test_a_dry_run_shows_exactly_what_is_sent(driver, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "urandom", bytes)
+    attempts = driver.attempts(2, command="echo 'a'\necho b", nodes=2, native={"srun": {"mpi": "pmix"}})
+    shown = driver.session.describe(attempts)
+    assert not driver.slurm.calls
+    driver.submit(attempts)
+    stand_in(tmp_path / "tools", "sbatch", 'cat > "$0.script"')
+    subprocess.run(["sh", "-c", shown], env={"PATH": f"{tmp_path}/tools:/usr/bin:/bin"}, check=True)
+
+    assert arguments_of(tmp_path, "sbatch") == driver.slurm.calls[0][1:]
+    assert (tmp_path / "tools/sbatch.script").read_text() == driver.slurm.script
+    assert "command: echo 'a'" in shown
+    assert "--mpi=pmix" in driver.slurm.script
+
+
+@pytest.mark.parametrize(
+    ("keys", "advice"),
+    [
+        ({"native": {"job_name": "x"}}, "`slurm.job_name` cannot be set"),
+        ({"native": {"requeue": True}}, "would run twice"),
+        ({"native": {"-p": "x"}}, "long name"),
+        ({"native": {"qos": {"a": 1}}}, "must be text"),
+        ({"native": {"srun": "--mpi=pmix"}}, "must be a table"),
+        ({"native": {"srun": {"ntasks": 4}}}, "`nodes` and `tasks`"),
+        ({"native": {"container_runtime": "docker"}}, "pyxis, apptainer"),
+        ({"native": {"clusters": ["a", "b"]}}, "one cluster"),
+        ({"mounts": (Mount("data", "/d", claim=True),)}, "Kubernetes claim"),
+        ({"mounts": (Mount("/a,b", "/d"),)}, "no comma"),
+        ({"script": "#SBATCH -a 0-3\n"}, "`repeat`"),
+        ({"script": "#SBATCH -N1\n#SBATCH hetjob\n"}, "heterogeneous"),
+        ({"script": "#SBATCH --comment='open\n"}, "no closing quotation"),
+        ({"script": "true\n", "image": "alpine"}, "use `command`"),
+    ],
+)
+def test_what_cannot_work_is_refused_beforehand(keys, advice):
+    with pytest.raises(InputError, match=advice):
+        SlurmBackend(Cluster("c", "slurm"), {}).check(Job(name="a", group="a", cluster="c", **keys))
+
+
+def test_commands_get_the_users_environment_without_stray_settings():
+    kept = {"PATH": "/usr/bin:/bin", "TOKEN": "x", "SLURM_CONF": "/c", "SBATCH_ACCOUNT": "team"}
+    stray = ["SLURM_JOB_ID", "SLURM_MEM_PER_CPU", "SBATCH_WAIT", "SBATCH_ARRAY_INX", "SQUEUE_STATES", "SCANCEL_USER"]
+    reply = asyncio.run(DirectSite({**kept, **dict.fromkeys(stray, "1")}).run(["env"], timeout=60))
+
+    assert dict(line.split("=", 1) for line in reply.output.splitlines()) == kept
+
+
+def test_a_command_that_hangs_is_cut_off(tmp_path):
+    site = DirectSite({"PATH": "/usr/bin:/bin"})
+
+    assert asyncio.run(site.run(["sleep", "600"], timeout=0.05)).status is None
+
+
+def test_doctor_without_slurm_says_how_to_get_it(tmp_path):
+    (checkup,) = asyncio.run(SlurmBackend(Cluster("c", "slurm"), {"PATH": str(tmp_path)}).doctor())
+
+    assert (checkup.status, "sbatch" in checkup.detail, "login node" in checkup.fix) == ("problem", True, True)
