@@ -7,6 +7,7 @@ import textwrap
 
 import pytest
 
+from outrider import run
 from outrider.backends import load_backend
 from outrider.model.plan import Cluster
 from tests.support import log_of, outrider, results, start_outrider, wait_until, write_scenario
@@ -155,3 +156,12 @@ def test_any_job_can_be_inspected_and_stopped_and_the_doctor_names_what_is_wrong
     aws.faults["DescribeLogStreams"].append("deny")
     checkups = {checkup.subject: checkup.status for checkup in asyncio.run(backend.doctor())}
     assert checkups == {"SageMaker": "ok", "CloudWatch": "problem", "storage": "problem", "role": "warning"}
+
+
+def test_a_job_whose_log_cannot_be_read_still_passes_with_a_warning(aws, scenario, out, monkeypatch):
+    monkeypatch.setattr("outrider.backends.sagemaker.escort._LOG_OUTAGE", 0)
+    aws.faults["DescribeLogStreams"] += ["deny"] * 1000
+
+    assert run(scenario('[jobs.job]\ncommand = "echo ran"'), out=out)["job"].outcome == "passed"
+
+    assert "cannot copy the log of job" in (out / "debug.log").read_text()
