@@ -46,6 +46,7 @@ class Task:
     nodes: str = ""
     wait_status: int = 0
     preempted: str = "N/A"
+    ends: str = "1800000060"
     restarts: int = 0
     listed: bool = True
     mine: bool = True
@@ -132,7 +133,7 @@ class StandIn(Site):
         return _table(
             (
                 *(task.job, "N/A" if task.task is None else task.task, task.state, task.reason, task.nodes),
-                *(task.wait_status, task.preempted, 1800000060, task.restarts, task.options["job-name"]),
+                *(task.wait_status, task.preempted, task.ends, task.restarts, "normal", task.options["job-name"]),
                 *(task.options.get("comment", "(null)"), ""),
             )
             for task in self.tasks
@@ -158,6 +159,8 @@ class StandIn(Site):
         return Reply(0)
 
     def scontrol(self, _, words):
+        if words[0] == "show":
+            return Reply(0, "PartitionName=normal\n   ExclusiveUser=NO GraceTime=60 Hidden=NO\n")
         fields = dict(word.split("=") for word in words[1:])
         for task in self._named([fields["JobId"]]):
             task.options["exclude"] = fields["ExcNodeList"]

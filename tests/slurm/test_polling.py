@@ -156,9 +156,10 @@ def test_the_log_names_the_failed_node_of_several(driver):
     assert endings(driver)[0].nodes == ("n2",)
 
 
-def test_preemption_is_passed_on_and_remembered_whatever_the_last_state(driver):
+@pytest.mark.parametrize("ends", ["1800000060", "NONE"])
+def test_preemption_is_passed_on_and_remembered_whatever_the_last_state(driver, ends):
     task = running(driver)
-    task.preempted = "1800000000"
+    task.preempted, task.ends = "1800000000", ends
     driver.wait(5)
     assert task.orders == {"notice": {"reason": "preemption", "deadline": 1800000060}}
 

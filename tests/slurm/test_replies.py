@@ -31,19 +31,8 @@ def test_a_receipt_is_found_among_banners(job, cluster, parsable, before, after)
 @quickly
 @given(numbers, st.none() | st.integers(0, 999), st.integers(0, 255), free_text, free_text, banners)
 def test_a_row_survives_any_name_and_reason(job, task, status, name, reason, noise):
-    fields = [
-        job,
-        "N/A" if task is None else task,
-        "FAILED",
-        f"({reason})",
-        "n[1-2]",
-        status << 8,
-        "N/A",
-        9,
-        0,
-        name,
-        "x",
-    ]
+    fields = [job, "N/A" if task is None else task, "FAILED", f"({reason})", "n[1-2]", status << 8]
+    fields += ["N/A", 9, 0, "normal", name, "(null)"]
     (row,) = replies.read_queue("\n".join([*noise, "".join(f"{field}{SEPARATOR}" for field in fields), *noise]))
 
     assert (row.job, row.task, row.name, row.reason, row.nodes) == (str(job), task, name, f"({reason})", ("n1", "n2"))

@@ -115,10 +115,16 @@ def test_a_bare_job_runs_once_without_python_and_its_status_outlives_slurms_memo
 
 @pytest.mark.parametrize(
     ("answer", "reason", "deadline"),
-    [("echo '1800000000|4000000000|'", "preemption", 4e9), ("echo 'N/A|4000000000|'", "terminated", None)],
+    [
+        ("echo '1800000000|4000000000|'", "preemption", 4e9),
+        ("echo '1800000000|NONE|'", "preemption", 1800000060),
+        ("echo 'N/A|4000000000|'", "terminated", None),
+        ("exit 1", "terminated", None),
+    ],
 )
 def test_sigterm_gives_notice_and_leaves_the_job_to_save(run_batch, tmp_path, answer, reason, deadline):
     stand_in(tmp_path / "tools", "squeue", answer)
+    stand_in(tmp_path / "tools", "scontrol", "echo '   ExclusiveUser=NO GraceTime=60 Hidden=NO'")
     command = 'kill -TERM $PPID; until [ -e "$OUTRIDER_NOTICE_FILE" ]; do sleep 0.02; done; cat "$OUTRIDER_NOTICE_FILE"'
     notice = json.loads(run_batch(command=command, notice_before=1.0).splitlines()[-1])
 

@@ -86,8 +86,7 @@ def first_host(host_list: str) -> str:
 
 def _give_notice(agent: Agent) -> None:
     """Slurm has signalled every process itself, and will kill them when the grace period is over."""
-    place, watch = agent.place, agent.watch
-    launch = agent.launch
+    launch, place, watch = agent.launch, agent.place, agent.watch
     deadline = None
     if not place.leads_job:
         give_up = time.monotonic() + _ANSWER_WAIT + 0.3
@@ -102,10 +101,24 @@ def _give_notice(agent: Agent) -> None:
 
 
 def _end_of_grace(environ: Mapping[str, str]) -> float | None:
-    """None unless the job is being preempted."""
+    """None unless the job is being preempted; 0 if Slurm does not say until when it may run."""
+    give_up = time.monotonic() + _ANSWER_WAIT
     query = ["squeue", "--noheader", "--states=all", f"--jobs={_job_id(environ)}", "--Format=PreemptTime:|,EndTime:|"]
-    times = re.search(r"^ *[1-9][0-9]* *\| *([0-9]+) *\|", _ask(query, environ, _ANSWER_WAIT), re.MULTILINE)
-    return float(times.group(1)) if times else None
+    times = re.search(r"^ *([1-9][0-9]*) *\| *([0-9]*)", _ask(query, environ, _ANSWER_WAIT), re.MULTILINE)
+    if times is None:
+        return None
+    if times.group(2):
+        return float(times.group(2))
+    # Slurm hides the end of a job that has no time limit, even during its grace period.
+    query = ["scontrol", "show", "partition", environ.get("SLURM_JOB_PARTITION", "")]
+    grace = grace_time_in(_ask(query, environ, give_up - time.monotonic()))
+    return float(times.group(1)) + grace if grace else 0.0
+
+
+def grace_time_in(partition: str) -> int:
+    """From what `scontrol show partition` prints."""
+    found = re.search(r"\bGraceTime=([0-9]{1,9})\b", partition)
+    return int(found.group(1)) if found else 0
 
 
 def _ask(command: list[str], environ: Mapping[str, str], timeout: float) -> str:

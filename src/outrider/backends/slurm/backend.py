@@ -10,7 +10,8 @@ from outrider.backends.slurm.client import Slurm
 from outrider.backends.slurm.direct import DirectSite
 from outrider.backends.slurm.replies import Row
 from outrider.backends.slurm.session import SlurmSession
-from outrider.model.backend import OPTIONAL_JOB_KEYS, Backend, Checkup, RunContext, Session, Sighting
+from outrider.backends.slurm.site import Site
+from outrider.model.backend import OPTIONAL_FEATURES, Backend, Checkup, RunContext, Session, Sighting
 from outrider.model.errors import InfraError, InputError
 from outrider.model.names import run_id_of
 from outrider.model.plan import Cluster, Job
@@ -22,7 +23,7 @@ _LIVELIEST_FIRST = ("running", "placed", "queued", "ending", "gone")
 
 
 class SlurmBackend(Backend):
-    features = frozenset(OPTIONAL_JOB_KEYS)
+    features = OPTIONAL_FEATURES
 
     def __init__(self, cluster: Cluster, environ: Mapping[str, str]) -> None:
         super().__init__(cluster, environ)
@@ -31,7 +32,7 @@ class SlurmBackend(Backend):
                 f"`storage` on Slurm must be an absolute path that the nodes share, not {cluster.storage!r}"
             )
         options.check_table(cluster.options)
-        self._slurm = Slurm(DirectSite(environ))
+        self._slurm = Slurm(_site_of(cluster, environ))
         routed = cluster.options.get("clusters") or environ.get("SBATCH_CLUSTERS")
         self._routed_to = str(routed) if routed else None
 
@@ -42,6 +43,7 @@ class SlurmBackend(Backend):
     def check(self, job: Job) -> None:
         if job.native != self.cluster.options:
             options.check_table(job.native)
+            options.check_cluster_only(job.native, self.cluster.options)
         containers.check_mounts(job.mounts)
         if job.script is None:
             return
@@ -88,6 +90,14 @@ class SlurmBackend(Backend):
 
     async def close(self) -> None:
         await self._slurm.site.close()
+
+
+def _site_of(cluster: Cluster, environ: Mapping[str, str]) -> Site:
+    if cluster.ssh is None:
+        return DirectSite(environ)
+    from outrider.backends.slurm.ssh import SshSite
+
+    return SshSite(cluster, environ)
 
 
 def _pick(wanted: Iterable[str], rows: Iterable[Row]) -> dict[str, list[Row]]:

@@ -10,10 +10,12 @@ from outrider.backends.slurm.replies import SEPARATOR, Node, Row
 from outrider.backends.slurm.site import Reply, Site
 from outrider.model import hostlist
 from outrider.model.errors import InfraError
+from outrider.node.slurm import grace_time_in
 
 log = logging.getLogger("outrider.slurm")
 
 TIMEOUT = 60.0  # with its defaults, Slurm gives up on a frozen daemon after 10 to 45 s
+_BRIEF_TIMEOUT = 1.0  # for what a notice would have to wait for
 _MOST_IDS = 5000  # in one argument, which Linux limits to 128 kB
 
 _NO_ACCOUNTING = re.compile(
@@ -30,6 +32,7 @@ class Slurm:
         self.site = site
         self._keeps_accounts = True
         self._unroutable: set[str] = set()
+        self._grace_times: dict[tuple[str | None, str], int] = {}
 
     async def submit(
         self, arguments: Sequence[str], script: str, variables: Mapping[str, str], cwd: str | None
@@ -78,6 +81,13 @@ class Slurm:
         if reply.status != 0:
             raise failure("sinfo", reply)
         return list(replies.read_nodes(reply.output))
+
+    async def grace_time(self, partition: str, cluster: str | None) -> int:
+        """0 where the partition sets none, or Slurm does not say."""
+        if (cluster, partition) not in self._grace_times:
+            reply = await self.call("scontrol", ["show", "partition", partition], cluster, _BRIEF_TIMEOUT)
+            self._grace_times[cluster, partition] = grace_time_in(reply.output)
+        return self._grace_times[cluster, partition]
 
     async def cancel(self, ids: Iterable[str], cluster: str | None) -> None:
         if arguments := replies.id_arguments(ids):

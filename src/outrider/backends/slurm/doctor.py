@@ -25,8 +25,10 @@ _ROUTING = ("clusters", "partition", "account", "qos", "reservation", "constrain
 
 async def examine(slurm: Slurm, cluster: Cluster, environ: Mapping[str, str]) -> list[Checkup]:
     job = Job(name="doctor", group="doctor", cluster=cluster.name, native=cluster.options)
-    checkups = [await _commands(slurm)]
+    checkups = await slurm.site.checkups()
     try:
+        if all(checkup.status != "problem" for checkup in checkups):
+            checkups.append(await _commands(slurm))
         if checkups[-1].status != "problem":
             checkups.append(await _controller(slurm, job))
         if checkups[-1].status != "problem":
@@ -43,7 +45,7 @@ async def examine(slurm: Slurm, cluster: Cluster, environ: Mapping[str, str]) ->
 async def _commands(slurm: Slurm) -> Checkup:
     replies = {command: await slurm.call(command, ["--version"], timeout=_TIMEOUT) for command in _COMMANDS}
     if missing := [command for command, reply in replies.items() if reply.status == NOT_FOUND]:
-        fix = "run Outrider on a login node, load the Slurm module, or set the cluster's `ssh`"
+        fix = slurm.site.commands_advice
         return Checkup("commands", "problem", f"not on PATH: {', '.join(missing)}", fix)
     version = re.search(r"([0-9]+)\.([0-9]+)\.[0-9]+", replies["sbatch"].output)
     if version is None:
@@ -117,7 +119,7 @@ async def _on_a_node(slurm: Slurm, cluster: Cluster, job: Job, environ: Mapping[
     if "node" not in found:
         detail = f"Python and the shared folder are not checked, since no job ran: {explain('srun', reply)}"
         return [Checkup("nodes", "warning", detail, "try again when a node is free")]
-    return _findings(found, python, os.path.dirname(share.path(folder)), cluster.storage)
+    return _findings(found, python, os.path.dirname(share.path(folder)), cluster.storage, slurm.site.folder_advice)
 
 
 def _probe_flags(job: Job, environ: Mapping[str, str]) -> list[str]:
@@ -140,7 +142,7 @@ def _probe(python: str, marker: str, storage: str | None) -> str:
     return "\n".join([*lines, "exit 0"])
 
 
-def _findings(found: Mapping[str, str], python: str, folder: str, storage: str | None) -> list[Checkup]:
+def _findings(found: Mapping[str, str], python: str, folder: str, storage: str | None, advice: str) -> list[Checkup]:
     node, version = found["node"], found.get("python")
     if version and tuple(map(int, version.split("."))) >= (3, 8):
         checkups = [Checkup("Python on nodes", "ok", f"{node} has Python {version}")]
@@ -150,8 +152,7 @@ def _findings(found: Mapping[str, str], python: str, folder: str, storage: str |
     if "shared" in found:
         checkups.append(Checkup("run folder", "ok", f"{node} shares {folder}"))
     else:
-        fix = "run from a folder that the nodes share, or name one with --out"
-        checkups.append(Checkup("run folder", "problem", f"{node} cannot write to {folder}", fix))
+        checkups.append(Checkup("run folder", "problem", f"{node} cannot write to {folder}", advice))
     if "storage" in found:
         checkups.append(Checkup("storage", "ok", f"{node} can write to {storage}"))
     elif storage:

@@ -14,7 +14,8 @@ Options = dict[str, str | bool]  # by long name; True is a bare flag
 
 RUNTIMES = ("pyxis", "apptainer", "singularity")
 
-_OUR_KEYS = ("srun", "python", "container-runtime")
+_CLUSTER_ONLY = ("ssh-dir", "ssh-excludes")
+_OUR_KEYS = ("srun", "python", "container-runtime", *_CLUSTER_ONLY)
 _NAME = re.compile(r"[a-z][a-z0-9-]+")
 _SHORT = {
     "a": "array",
@@ -62,6 +63,12 @@ def check_table(table: Mapping[str, Any]) -> None:
     if options.get("container-runtime", RUNTIMES[0]) not in RUNTIMES:
         raise InputError(f"`slurm.container_runtime` must be one of {', '.join(RUNTIMES)}")
     _check_routing(options)
+
+
+def check_cluster_only(table: Mapping[str, Any], clusters_table: Mapping[str, Any]) -> None:
+    for key, value in table.items():
+        if key.replace("_", "-") in _CLUSTER_ONLY and value != clusters_table.get(key):
+            raise InputError(f"`slurm.{key}` holds for a whole run; set it on the cluster")
 
 
 def check_script(script: str) -> None:

@@ -12,7 +12,7 @@ from outrider.model.plan import Frozen
 SEPARATOR = "|~|"
 QUEUE_FIELDS = (
     *("ArrayJobID", "ArrayTaskID", "State", "Reason", "NodeList", "exit_code"),
-    *("PreemptTime", "EndTime", "RestartCnt", "Name", "Comment"),
+    *("PreemptTime", "EndTime", "RestartCnt", "Partition", "Name", "Comment"),
 )
 ACCOUNT_FIELDS = ("JobID", "State", "ExitCode", "NodeList", "JobName")
 NODE_FIELDS = ("%N", "%P", "%T", "%c", "%m", "%G", "%f", "%E")
@@ -36,8 +36,10 @@ class Row(Frozen):
     status: int = 0
     signal: int = 0
     preempted: bool = False
-    ends: float | None = None
+    preempted_at: float | None = None
+    ends: float | None = None  # Slurm hides it where the job has no time limit
     restarts: int = 0
+    partition: str = ""
     comment: str = ""
 
     @property
@@ -88,7 +90,7 @@ def read_receipt(output: str) -> tuple[str, str | None] | None:
 
 def read_queue(output: str) -> Iterator[Row]:
     for fields in _records(output, len(QUEUE_FIELDS)):
-        job, task, state, reason, nodes, wait_status, preempted, ends, restarts, name, comment = fields
+        job, task, state, reason, nodes, wait_status, preempted, ends, restarts, partition, name, comment = fields
         if _NUMBER.fullmatch(job) and (task == "N/A" or _NUMBER.fullmatch(task)):
             status = _number(wait_status) or 0
             yield Row(
@@ -101,7 +103,9 @@ def read_queue(output: str) -> Iterator[Row]:
                 status=status >> 8 & 0xFF,
                 signal=status & 0x7F,
                 preempted=preempted[:1].isdigit() and preempted != "0",
+                preempted_at=_number(preempted),
                 ends=_number(ends),
+                partition=partition,
                 restarts=_number(restarts) or 0,
                 comment="" if comment == "(null)" else comment,
             )

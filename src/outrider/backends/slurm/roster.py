@@ -96,14 +96,19 @@ class Roster:
         ended = list(self._ended.values())
         await self.fence([track for track in ended if not track.testimony.finished])
         gone = [track for track in ended if track.ending and not _expects_record(track, clock())]
-        finished = [self.tracks[fact.attempt] for fact in self._news if isinstance(fact, Finished)]
-        if results := [track.attempt for track in dict.fromkeys([*finished, *gone])]:
-            await self._layout.share.fetch([(attempt, self._layout.output_folder(attempt)) for attempt in results])
+        fetched: set[Track] = set()
+        # A fetch over ssh takes long enough for a listing to hear of more results.
+        while due := [track for track in dict.fromkeys([*self._finished(), *gone]) if track not in fetched]:
+            await self._layout.share.fetch([(each.attempt, self._layout.output_folder(each.attempt)) for each in due])
+            fetched.update(due)
         for track in gone:
             self._news.append(track.gone())
             del self.tracks[track.attempt.name], self._ended[track.attempt.name]
         news, self._news = self._news, []
         return news
+
+    def _finished(self) -> list[Track]:
+        return [self.tracks[fact.attempt] for fact in self._news if isinstance(fact, Finished)]
 
     def forget(self, attempts: Iterable[str]) -> None:
         for name in attempts:

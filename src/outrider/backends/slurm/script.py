@@ -52,6 +52,7 @@ def launch(layout: Layout, attempt: Attempt) -> dict[str, Any]:
         layout.cluster,
         job_folder=layout.job_folder(attempt),
         home=layout.share.home,
+        run_folder=layout.share.path(run.folder),
         lease_file=layout.share.path(run.folder / LEASE_FILE),
         cwd=job.cwd or options.setting(job, "chdir"),
     )

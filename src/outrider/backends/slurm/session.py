@@ -96,6 +96,7 @@ class SlurmSession(Session):
                 self._pace.hurry(now)
         if tracks:
             self._pace.submitted(now)
+            self._layout.share.follow([track.attempt for track in tracks])
             self._roster.add(tracks)
 
     def _is_queued(self, track: Track) -> bool:
@@ -173,6 +174,9 @@ class SlurmSession(Session):
         for (cluster, excluded), ids in updates.items():
             await self._slurm.exclude(ids, excluded, cluster)
 
+    async def renew(self) -> None:
+        await self._layout.share.renew()
+
     async def forget(self, attempts: Sequence[Attempt]) -> None:
         names = [attempt.name for attempt in attempts]
         await self._layout.share.discard_messages(names)
@@ -202,6 +206,7 @@ class SlurmSession(Session):
             shutil.rmtree(self._layout.root, ignore_errors=True)
             with suppress(OSError):
                 self._layout.root.parent.rmdir()
+            await self._layout.share.sweep()
 
     def _tracks(self, attempts: Sequence[Attempt]) -> list[Track]:
         return [track for attempt in attempts if (track := self._roster.tracks.get(attempt.name))]

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from outrider.backends.common.messages import Message
-from outrider.model.backend import Attempt, RunContext
+from outrider.model.backend import Attempt, Checkup, RunContext
 from outrider.model.plan import Frozen
 
 NOT_FOUND = 127
@@ -73,8 +73,20 @@ class Share(ABC):
     async def fetch(self, outputs: Sequence[tuple[Attempt, str]]) -> None:
         """Make each attempt's log, and its output folder at the given path, show in `Attempt.folder`."""
 
+    def follow(self, attempts: Sequence[Attempt]) -> None:  # noqa: B027
+        """From now until their messages are discarded, let their logs grow in `Attempt.folder`."""
+
+    async def renew(self) -> None:  # noqa: B027
+        """Change the lease file, where the nodes do not see the runner's own."""
+
+    async def sweep(self) -> None:  # noqa: B027
+        """Nothing of the run is live: delete what the cluster holds only for its sake."""
+
 
 class Site(ABC):
+    commands_advice = "run Outrider on a login node, load the Slurm module, or set the cluster's `ssh`"
+    folder_advice = "run from a folder that the nodes share, or name one with --out"
+
     @abstractmethod
     async def run(
         self,
@@ -93,6 +105,10 @@ class Site(ABC):
     @abstractmethod
     def share(self, run: RunContext, inbox: Path) -> Share:
         """Contacts nothing."""
+
+    async def checkups(self) -> list[Checkup]:
+        """For `doctor`: whether the site itself can be reached."""
+        return []
 
     async def close(self) -> None:  # noqa: B027
         """Let go of connections."""

@@ -61,13 +61,20 @@ class Stopper:
     async def follow_up(self, tracks: Sequence[Track], rows: Sequence[Row], cluster: str | None) -> None:
         """Do what a fresh listing calls for."""
         live = [track for track in tracks if self._roster.has(track) and track.ending is None]
-        deadlines = {row.id: row.ends for row in rows if row.preempted and states.phase_of(row) == "running"}
+        in_grace = {row.id: row for row in rows if row.preempted and states.phase_of(row) == "running"}
         with suppress(InfraError):  # next time, then
             for track in live:  # Slurm does not warn a batch step, and an agent in a container cannot ask why
-                if track.id in deadlines and "notice" not in track.orders:
-                    await self._order([track], {"notice": {"reason": "preemption", "deadline": deadlines[track.id]}})
+                if track.id in in_grace and track.preempted and "notice" not in track.orders:
+                    deadline = await self._end_of_grace(in_grace[track.id], cluster)
+                    await self._order([track], {"notice": {"reason": "preemption", "deadline": deadline}})
         now = clock()
         await self._scancel([track for track in live if _is_due(track, now)], rows, cluster)
+
+    async def _end_of_grace(self, row: Row, cluster: str | None) -> float | None:
+        if row.ends or not row.preempted_at:
+            return row.ends
+        grace = await self._slurm.grace_time(row.partition, cluster)
+        return row.preempted_at + grace if grace else None
 
     async def give_up(self, tracks: Sequence[Track]) -> None:
         """Settle doubtful submits without Slurm's help: each has either begun, or now never can."""

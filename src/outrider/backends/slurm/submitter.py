@@ -32,7 +32,6 @@ from outrider.node.slurm import LAUNCHES_FILE
 log = logging.getLogger("outrider.slurm")
 
 LONGEST_ARRAY = 1000  # Slurm's default MaxArraySize allows 1,001
-NO_SBATCH = "sbatch is not on PATH; run Outrider on a login node, load the Slurm module, or set the cluster's `ssh`"
 
 
 class Batch(msgspec.Struct):
@@ -129,7 +128,8 @@ class Submitter:
         await self._layout.share.write(self._files(submission, attempts))
         await asyncio.to_thread(self._ledger.save, submission)
         reply = await self._slurm.submit(arguments, text, _variables(job, self._environ), self._layout.share.home)
-        words = NO_SBATCH if reply.status == NOT_FOUND else explain("sbatch", reply)
+        no_sbatch = f"sbatch is not on PATH; {self._slurm.site.commands_advice}"
+        words = no_sbatch if reply.status == NOT_FOUND else explain("sbatch", reply)
         refusal = _refusal(reply)
         if refusal is None:
             self._follow(submission, attempts, reply, outcome)
