@@ -62,6 +62,10 @@ def _how_it_ended(job: Job, attempt: AttemptState, log: Path, rules: Sequence[Ru
         return own if own and own.verdict != "unclear" else _interrupted(terminated)
     if _all_succeeded(job, exits) or (job.bare and not exits and (ending.kind, ending.exit_code) == ("exited", 0)):
         return _not_done(exits) or _PASSED
+    if any(record.log_full for record in exits):
+        return Judgement(
+            "infra", "disk-full", "The disk that holds the job's log is full.", "no space left for the log"
+        )
     return _explain(job, attempt, log, rules)
 
 

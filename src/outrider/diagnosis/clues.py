@@ -1,7 +1,7 @@
 """Turn lines into clues: the lines that a rule matches, each with what was going on around it."""
 
 import itertools
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
 from outrider.diagnosis import shapes
@@ -10,6 +10,7 @@ from outrider.diagnosis.rulebook import Kind, Rulebook, Signature
 from outrider.diagnosis.suites import Suite
 
 _LONG_LINE = OVERLAP - 100  # so that every piece of a line that was cut counts as long
+_FRAMES = 6
 _CLUES_AT_EACH_END = 25  # of one signature in one scope; those between add nothing but time
 
 
@@ -29,6 +30,7 @@ class Speaker:
     aside: bool = False  # the exception at hand does not end the program
     warned: bool = False  # the exception at hand came with a warning, or from a side thread
     asserting: bool = False  # the exception at hand is an assertion, whose details quote anything
+    frames: deque[str] = field(default_factory=lambda: deque(maxlen=_FRAMES))
     previous: str = ""
     latest: "Clue | None" = None
 
@@ -94,6 +96,8 @@ class Collector:
         if speaker.suite.test != test:
             self._begin_chain(speaker)
         if not text or self._is_traceback(speaker, text):
+            if ".py" in body or "raise " in body:
+                speaker.frames.append(body[:_LONG_LINE])
             return
         if len(text) > _LONG_LINE and not shapes.EXCEPTION.match(text):
             text = self._focus(text)
@@ -105,6 +109,7 @@ class Collector:
         elif not speaker.chain_open and not speaker.in_advice and not text[0].isspace():
             speaker.chatter += 1
         speaker.previous = text
+        speaker.frames.clear()
 
     def _focus(self, text: str) -> str:
         """A huge line is many messages run together. Keep the one that matches, or its neighbours would colour it."""
@@ -157,7 +162,8 @@ class Collector:
         if speaker.asserting or (speaker.in_advice and shapes.LIST_ITEM.match(text)):
             return None
         speaker.asserting = speaker.chain_open and bool(shapes.ASSERTION.match(text))
-        signature = self._ours.first_match(text)
+        frames = "\n".join(speaker.frames)
+        signature = self._ours.first_match(text, frames)
         if signature is None and not text.endswith(":"):
             speaker.in_advice = False
             return None
@@ -165,7 +171,7 @@ class Collector:
         speaker.in_advice = claim != text
         if shapes.is_code(text):
             return None
-        return signature if claim == text else self._ours.first_match(claim)
+        return signature if claim == text else self._ours.first_match(claim, frames)
 
     def _note(self, source: str, signature: Signature, number: int, line: str, text: str) -> None:
         speaker, position = self._speakers[source], next(self._counter)

@@ -55,7 +55,7 @@ def of_preflight(failed: Sequence[NodeExit], attempt: AttemptState, log: Path) -
 def _read(attempt: AttemptState, first: NodeExit | None, log: Path, rules: Sequence[Rule]) -> Finding:
     """The first rank's own words, unless they name no cause and the whole log or the scheduler's words do."""
     own = examine(blocks.of_text(f"{first.tail}\n{first.message}"), rules) if first and _has_words(first) else None
-    if own and own.names_cause and own.kind not in ("vague", "missing"):
+    if own and own.names_cause and own.kind not in ("vague", "follow-on"):
         return _placed(own, log)
     whole = examine(blocks.of_file(log), rules)
     if whole.names_cause:

@@ -64,7 +64,7 @@ def check(job: Job, exits: Sequence[NodeExit], log: Path, *, complete: bool) -> 
 
 
 def _first_problem(declared: Mapping[str, Metric], values: Mapping[str, float], complete: bool) -> Judgement | None:
-    problems = {
+    problems: dict[str, Sequence[str | None]] = {
         "metric-not-finite": [f"{name} = {value}" for name, value in values.items() if not math.isfinite(value)],
         "metric-out-of-range": [_miss(name, values[name], each) for name, each in declared.items() if name in values],
         "metric-missing": [_absence(name, each) for name, each in declared.items() if complete and name not in values],

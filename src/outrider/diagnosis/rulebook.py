@@ -19,7 +19,7 @@ Kind = Literal[
     "firm",  # a mistake or a limit, whatever else the log holds
     "bug",  # an exception that only code causes, though a fault may have led the code there
     "plain",  # an error that broken hardware can cause too
-    "missing",  # something is absent, which a failed download just before would explain
+    "follow-on",  # such as a missing file: a fault just before it would explain it
     "vague",  # it says that something failed, and leaves the reason to another line
     "remark",  # it only looks like an error; shown where there is nothing better
     # The infrastructure's:
@@ -54,6 +54,7 @@ class Signature(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=Tru
     explanation: str
     match: tuple[str, ...]
     unless: tuple[str, ...] = ()
+    within: str | None = None  # only for an exception whose last frames match this
     priority: int = 0  # among the rules that match one line; below 0 for catch-alls
     blames_node: bool = False
     examples: tuple[str, ...] = ()
@@ -92,12 +93,15 @@ class Rulebook:
         # In a block the lines still have their prefixes and line ends, so anchors must go. Words alone have none.
         self._for_blocks = self._for_lines if ours else self._compile("(?:)", "(?:)")
 
-    def first_match(self, line: str) -> Signature | None:
+    def first_match(self, line: str, frames: str = "") -> Signature | None:
         if not (found := self._for_lines.Match(line.encode())):
             return None
         patterns = [self._patterns[index] for index in found]
         owners = {each.owner for each in patterns} - {each.owner for each in patterns if each.excuses}
-        return self.signatures[min(owners)] if owners else None
+        signatures = (self.signatures[owner] for owner in sorted(owners))
+        return next(
+            (each for each in signatures if not each.within or (frames and re2.search(each.within, frames))), None
+        )
 
     def candidates(self, data: bytes) -> list[Pattern]:
         """The patterns that may match a line of a block. For ours, its words are enough."""

@@ -31,7 +31,7 @@ _CODE = re.compile(
     | (?:raise|throw)\ (?:new\ )?[\w.:]+(?:\(|$) | (?:def|class)\ \w+[(:] | except\ [\w.(][^:]*:$
     | (?:if|elif|while|with|for)\ .*:$ | return\ .*["'(] | (?:echo|grep|printf)\ [-"']
     | (?:print|self\.\w+|log(?:ger|ging)?\.\w+|warnings\.warn|pytest\.\w+|sys\.exit|sys\.std\w+\.write|re\.\w+)\(
-    | [A-Za-z_][\w.]*\ \+?=\ (?:[\[({]|[rfb]?["']|[\w.]+\() | (?:export\ )?[A-Z][A-Z0-9_]+=
+    | (?!details\ )[A-Za-z_][\w.]*\ \+?=\ (?:[\[({]|[rfb]?["']|[\w.]+\() | (?:export\ )?[A-Z][A-Z0-9_]+=
     | ["']?[\w.-]*(?:retry|retri|pattern|signature|ignore|known|expected)[\w.-]*["']?\ ?[:=]\ ?[\[("']
     | [rfb]?"[^"]*",$ | [rfb]?'[^']*',$
     )""",

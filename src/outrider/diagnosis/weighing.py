@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from outrider.diagnosis.clues import Clue, Collector
 from outrider.diagnosis.rulebook import Kind
 
-_ERRORS: tuple[Kind, ...] = ("firm", "bug", "plain", "missing", "vague")  # most telling first
+_ERRORS: tuple[Kind, ...] = ("firm", "bug", "plain", "follow-on", "vague")  # most telling first
 _FAULTS: tuple[Kind, ...] = ("hard", "transient")
 
 _OWN_STEPS = 2  # lines of progress that show that the same process went on
@@ -82,7 +82,7 @@ def _error_stands(error: Clue, clues: Sequence[Clue], all_steps: int) -> bool:
 
 def _is_grumble(error: Clue) -> bool:
     """Scripts print "No such file" all the time, and go on."""
-    return error.kind == "missing" and not error.raised
+    return error.kind == "follow-on" and not error.raised
 
 
 def _fault_stands(fault: Clue, errors: Sequence[Clue], all_steps: int) -> bool:
@@ -111,11 +111,12 @@ def _outweighs(error: Clue, fault: Clue, errors: Sequence[Clue]) -> bool:
     if fault.kind == "hard":
         return not fault.raised and error.kind in ("firm", "bug")
     # What a failed download leaves missing is missed at once, and then by every later step.
-    return error.kind != "missing" or not any(
-        other.kind in ("missing", "vague") and other.position > fault.position and _is_near(fault, other)
+    return error.kind != "follow-on" or not any(
+        other.kind in ("follow-on", "vague") and other.position > fault.position and _is_near(fault, other)
         for other in errors
     )
 
 
 def _is_near(fault: Clue, error: Clue) -> bool:
-    return error.chatter - fault.chatter <= _NEAR
+    """A program that prints a traceback and then anything else has survived it."""
+    return error.chatter - fault.chatter <= (0 if fault.raised and error.kind == "follow-on" else _NEAR)

@@ -1,0 +1,215 @@
+"""Whole logs, in which the cause is not simply the first or the last match."""
+
+import textwrap
+
+import pytest
+
+from outrider.diagnosis import blocks
+from outrider.diagnosis.logs import examine
+from outrider.model.errors import InputError
+from outrider.model.plan import Rule
+
+ECC = "RuntimeError: CUDA error: uncorrectable ECC error encountered"
+PEER = "RuntimeError: [gloo/transport/tcp/pair.cc:9] Connection closed by peer [10.0.0.2]:7"
+HUB = "requests.exceptions.HTTPError: 503 Server Error: Service Unavailable for url: https://hub.example/m"
+DNS = "curl: (6) Could not resolve host: data.example.org"
+FABRIC = "n2:5:9 [0] NCCL WARN NET/IB : Got completion from peer 10.0.0.1<4> with error 12, opcode 0, len 0"
+STEPS = "step 1 loss 2.0\nstep 2 loss 1.9\nstep 3 loss 1.8"
+FROM = "\nThe above exception was the direct cause of the following exception:\n"
+DURING = "\nDuring handling of the above exception, another exception occurred:\n"
+
+
+def raised(error, source="run()", prefix=""):
+    text = f'Traceback (most recent call last):\n  File "a.py", line 3, in <module>\n    {source}\n{error}'
+    return textwrap.indent(text, prefix)
+
+
+def failed_test(name, error, source="run()", captured=""):
+    text = f"_____ {name} _____\n\n    def test():\n>       {source}\n{textwrap.indent(error, 'E       ')}\n\nt.py:3: X"
+    return text + (f"\n----- Captured stderr call -----\n{captured}" if captured else "")
+
+
+def judged(*parts, rules=()):
+    return examine(blocks.of_text("\n".join(parts)), rules).judgement
+
+
+FAILURES = "===== FAILURES ====="
+CASES = {
+    "a bug, then its peers": ("bug", raised("KeyError: 'x'", prefix="[rank1]: "), raised(PEER, prefix="[rank0]: ")),
+    "its peers, then a bug": ("exception", raised(PEER), FABRIC, raised("RuntimeError: odd batch")),
+    "a bug while other ranks work on": ("bug", raised("TypeError: x"), STEPS, raised(PEER)),
+    "a crash, then its peers' fabric errors": ("crash", "a.sh: line 1: 7 Segmentation fault  ./a", FABRIC),
+    "a fault among its peers' symptoms": ("gpu-ecc", raised(PEER), raised(ECC), raised(PEER)),
+    "a fault, then a bug in the clean-up": ("gpu-ecc", raised(ECC), raised("AttributeError: no close")),
+    "a kernel crash that the driver explains": ("gpu-ecc", "RuntimeError: CUDA error: misaligned address", ECC),
+    "a rank's own error message, then its peers": ("error", "Error: the key lr is unknown", raised(PEER)),
+    "a fault that was only logged, then a bug": (
+        "exception",
+        "call to cuInit: CUDA_ERROR_UNKNOWN",
+        raised("ValueError: x"),
+    ),
+    "a number that looks like a status": ("exception", raised("RuntimeError: expected 512 tokens but got 503")),
+    "an assertion while handling a fault": (
+        "http-server-error",
+        raised(HUB),
+        DURING,
+        raised("AssertionError: no model"),
+    ),
+    "symptoms alone": ("lost-peer", STEPS, raised(PEER)),
+    "a symptom that is wrapped": ("lost-peer", raised(PEER), FROM, raised("RuntimeError: training stopped")),
+    "a fault that is wrapped": ("http-server-error", raised(HUB), FROM, raised("ValueError: no model named m")),
+    "a fault behind a cache miss": ("http-server-error", raised("KeyError: 'm'"), DURING, raised(HUB)),
+    "a refusal that is wrapped as a fault": (
+        "http-client-error",
+        raised("HTTPError: 401 Client Error: Unauthorized"),
+        FROM,
+        raised("OSError: We couldn't connect to 'https://hub.example' to load this file"),
+    ),
+    "a fault under Caused by": ("network", "acme.SyncException: no luck", "Caused by: Connection timed out"),
+    "a fault under an unknown prefix": ("gpu-ecc", raised(ECC, prefix="+unit *failed* | ")),
+    "a bug under an unknown prefix": ("bug", raised("NameError: x", f"log[{ECC!r}]", prefix="{lane 4} | ")),
+    "retried, then a bug": ("not-found", f"WARNING {HUB}, retrying", raised("FileNotFoundError: a.yaml")),
+    "retried, then an error": ("error", HUB, "retrying in 2 s", "ERROR: accuracy 0.4 is too low"),
+    "retried, then work": ("exit", DNS, STEPS),
+    "retried with success": ("exit", raised(HUB), "download succeeded on attempt 2", "bye"),
+    "retried in vain": ("dns", f"WARNING: retrying: {DNS}", "ERROR: No matching distribution found for a"),
+    "retried, as the last word": ("dns", STEPS, f"WARNING: retrying: {DNS}"),
+    "a fault and what it left missing": (
+        "dns",
+        DNS,
+        "tar: a.tgz: No such file or directory",
+        *"abcde",
+        "sh: 1: a: not found",
+    ),
+    "a fault long before a missing file": ("not-found", DNS, *"abcde", raised("FileNotFoundError: a.yaml")),
+    "a grumble, then a fault": ("dns", "rm: cannot remove 'x': No such file or directory", DNS),
+    "an error that was got over, then a fault": ("gpu-ecc", raised("TypeError: x"), STEPS, raised(ECC)),
+    "an error that was got over, then symptoms": ("lost-peer", raised("TypeError: x"), *[STEPS] * 20, raised(PEER)),
+    "an old fault, then a bug": ("bug", "NVRM: Xid (PCI:0000:01:00): 79, gone", STEPS, raised("TypeError: x")),
+    "a fault that the other ranks outlive": ("gpu-ecc", raised(ECC), *[STEPS] * 20, raised(PEER)),
+    "a fault in a side thread": ("exception", "Exception in thread T-1:", raised(HUB), raised("ValueError: x")),
+    "an error while exiting": ("dns", "Exception ignored in: <function A.__del__>", raised("TypeError: x"), DNS),
+    "a warning that explains a missing GPU": (
+        "gpu-driver",
+        "a.py:1: UserWarning: CUDA initialization: Error 802: system not yet initialized",
+        raised("RuntimeError: No CUDA GPUs are available"),
+    ),
+    "source in a traceback": ("bug", raised("NameError: x", f"check({ECC!r}, x)")),
+    "an echoed command": ("exit", f"+ grep -q '{ECC}' dmesg.txt"),
+    "a configuration dump": ("exit", 'retry_on: ["Connection timed out", "GPU has fallen off the bus"]'),
+    "advice": ("exit", "Hint: if you see 'GPU has fallen off the bus', drain the node"),
+    "a list of advice": ("exit", "Possible causes:", "1. Stale file handle", "2. Connection timed out"),
+    "a fault after advice on one line": ("gpu-ecc", f"Aborting. This may take a while. {ECC}"),
+    "the word Evicted": ("assertion", "Evicted", raised("AssertionError")),
+    "an assertion's text": ("assertion", raised(f"AssertionError: logs differ\n  - {ECC}\n  + fine")),
+    "an assertion on a fault's message": (
+        "assertion",
+        raised(ECC),
+        DURING,
+        raised("AssertionError: 'x' does not match"),
+    ),
+    "a test's name": ("exit", f"t.py::test_parse[{ECC}] PASSED", f"FAILED t.py::test_parse[{ECC}]"),
+    "a test's source and locals": (
+        "exception",
+        failed_test("test_a", "ValueError: x", f"parse({ECC!r})"),
+        f"text = {DNS}",
+    ),
+    "a test that a fault failed": ("gpu-ecc", FAILURES, failed_test("test_a", ECC)),
+    "a test that prints a fault": ("assertion", FAILURES, failed_test("test_a", "assert 1 == 2", captured=ECC)),
+    "a test whose child met a fault": (
+        "gpu-ecc",
+        failed_test("test_a", "subprocess.CalledProcessError: status 1", captured=raised(ECC)),
+    ),
+    "one test of two on its own merits": ("bug", failed_test("test_a", ECC), failed_test("test_b", "TypeError: x")),
+    "the same in a summary": ("assertion", f"FAILED t.py::test_a - {HUB}", "FAILED t.py::test_b - assert 1 == 2"),
+    "a summary that is cut short": (
+        "gpu-ecc",
+        failed_test("Suite.test_a[1]", ECC),
+        "FAILED t.py::Suite::test_a[1] - RuntimeError: CUDA",
+    ),
+    "a passing test's output": ("exit", "===== PASSES =====", failed_test("test_a", "", captured=ECC)),
+    "unittest, on its own merits": (
+        "assertion",
+        "ERROR: test_a (t.Suite)",
+        raised(ECC),
+        "FAIL: test_b (t.Suite)",
+        raised("AssertionError: no"),
+    ),
+    "unittest, with a fault": (
+        "gpu-ecc",
+        "ERROR: test_a (t.Suite)",
+        raised(ECC),
+        "Ran 1 test in 1s",
+        "FAILED (errors=1)",
+    ),
+    "a small /dev/shm": ("shared-memory", "ncclSystemError: System call failed", "failed to extend /dev/shm/nccl-a"),
+    "a dead link": ("fabric-link", "ncclSystemError: System call failed", FABRIC),
+    "an errno inside a longer word": ("not-found", "FileNotFoundError"),
+    "nothing": ("exit", ""),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_cause_is_found(case):
+    cause, *parts = CASES[case]
+    assert judged(*parts).cause == cause
+
+
+@pytest.mark.parametrize(
+    "prefix",
+    ["[rank3]: ", " 12: ", "[default0]:", "[1,5]<stderr>:", "(Actor pid=7, ip=10.0.0.1) ", "2025-01-02T03:04:05.6Z "],
+)
+def test_a_prefix_changes_nothing(prefix):
+    for case, (cause, *parts) in CASES.items():
+        if "[rank" not in parts[0]:
+            assert judged(textwrap.indent("\n".join(parts), prefix)).cause == cause, case
+
+
+def test_the_evidence_is_the_whole_deciding_line_with_its_number():
+    judgement = judged(STEPS, raised(PEER), f"[rank2]: {ECC}", ECC)
+    assert (judgement.verdict, judgement.line, judgement.evidence) == ("infra", 8, f"[rank2]: {ECC}")
+
+
+def test_without_a_clue_the_evidence_is_the_last_line():
+    judgement = judged("one", "two", "")
+    assert (judgement.verdict, judgement.line, judgement.evidence) == ("user", 2, "two")
+
+
+LICENCE = Rule(r"^licence server \w+", "infra", "licence", retries=1)
+
+
+def test_a_configured_rule_decides_and_brings_its_budget():
+    judgement = judged("[rank0]: licence server busy", raised("ValueError: no licence"), rules=[LICENCE])
+    assert (judgement.verdict, judgement.cause, judgement.retries, judgement.line) == ("infra", "licence", 1, 1)
+
+
+def test_a_configured_rule_overrides_ours():
+    assert judged(raised(ECC), rules=[Rule("ECC", "user", "ours")]).verdict == "user"
+    flaky = Rule("too slow", "unclear", "flaky")
+    assert judged(failed_test("test_a", "AssertionError: too slow"), rules=[flaky]).cause == "flaky"
+
+
+def test_a_configured_rule_does_not_see_source_names_or_what_was_got_over():
+    rules = [Rule("licence server", "infra", "licence")]
+    assert judged(raised("NameError: x", "log('licence server', x)"), rules=rules).cause == "bug"
+    assert judged("FAILED t.py::test_a[licence server] - assert 0", rules=rules).cause == "assertion"
+    assert judged("licence server busy", STEPS, raised("NameError: x"), rules=rules).cause == "bug"
+
+
+def test_a_configured_rule_does_not_excuse_another_failed_test():
+    tests = failed_test("test_a", "licence server busy"), failed_test("test_b", "assert 0")
+    assert judged(*tests, rules=[LICENCE]).verdict == "user"
+
+
+@pytest.mark.parametrize(
+    ("pattern", "line"),
+    [(r"\d{9}", "id 123456789"), ("ОШИБКА", "ОШИБКА 7"), ("(?i)ошибка", "ОШИБКА 7"), (r"[$^]\pL$", "costs $x")],
+)
+def test_any_pattern_is_found_deep_in_a_large_log(pattern, line):
+    filler = ("-" * 999 + "\n") * 1200
+    assert judged(line + "\r", filler, rules=[Rule(pattern, "infra", "mine")]).line == 1
+
+
+def test_a_bad_pattern_names_its_rule():
+    with pytest.raises(InputError, match=r"'mine'.*RE2"):
+        judged("", rules=[Rule("(?<=a)b", "infra", "mine")])
