@@ -1,11 +1,14 @@
 """The lab's Ray cluster, handled without Outrider's help."""
 
 import json
+import math
 import os
 import subprocess
+import time
 import urllib.request
 from pathlib import Path
 
+from outrider.backends.ray.session import DELETE_DELAY
 from tests.support import ROOT, wait_until
 
 # What `ray drain-node` calls, without the two seconds that the command takes to start.
@@ -37,7 +40,7 @@ def live_jobs():
 def clear_jobs():
     for name in live_jobs():
         call(f"/api/jobs/{name}/stop", "POST")
-    wait_until(lambda: not live_jobs(), timeout=120)
+    wait_until(lambda: all(time.time() - (job["end_time"] or math.inf) / 1000 > DELETE_DELAY for job in jobs()), 120)
     for job in jobs():
         call(f"/api/jobs/{job['submission_id']}", "DELETE")
 

@@ -254,12 +254,14 @@ def test_each_renewal_changes_the_beat_and_keeps_the_other_orders(runner, dashbo
     assert after["avoid"] == {attempt.name: ["w2"]}
 
 
-def test_records_are_deleted_and_an_idle_close_sweeps_only_this_run(runner, dashboard):
+def test_records_are_deleted_but_not_at_once_and_an_idle_close_sweeps_only_this_run(runner, dashboard, monkeypatch):
+    monkeypatch.setattr(sessions, "DELETE_DELAY", 0.01)
     forgotten, left_over, late = (runner.start(name) for name in "abc")
     dashboard.end(forgotten.name)
-    dashboard.end(left_over.name)
+    dashboard.jobs[left_over.name] = {"submission_id": left_over.name, "status": "FAILED"}  # as Ray writes it again
     dashboard.jobs["theirs"] = {"submission_id": "theirs", "status": "RUNNING", "metadata": None}
     runner.wait(runner.session.forget([forgotten, forgotten]))
+    assert forgotten.name in dashboard.jobs
     runner.wait(runner.session.close(idle=False))
     assert set(dashboard.jobs) == {left_over.name, late.name, "theirs"}
     runner.wait(runner.session.close(idle=True))

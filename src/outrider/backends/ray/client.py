@@ -132,7 +132,8 @@ class Client:
         request.add_header("Content-Type", "application/json" if method == "POST" else "application/octet-stream")
         for name, value in self._headers().items():
             request.add_unredirected_header(name, value)
-        log.debug("%s %s", method, path)
+        if method != "GET":  # polls would fill the log of a long run
+            log.debug("%s %s", method, path)
         return await in_thread(lambda: self._send(request))
 
     def _send(self, request: urllib.request.Request) -> bytes:

@@ -14,11 +14,12 @@ from outrider.backends.common.launches import passed_environment, stored_job_fol
 from outrider.backends.ray.client import AccessError, Client, RayJob, RefusedError, for_each, in_thread
 from outrider.backends.ray.driver.wire import FORMAT
 from outrider.backends.ray.package import Package, build_package
-from outrider.backends.ray.submission import RUN_KEY, body_for, orders_uri, request_for
+from outrider.backends.ray.submission import body_for, orders_uri, request_for
 from outrider.backends.ray.transcript import Transcript
 from outrider.model.backend import Attempt, RunContext, Session
 from outrider.model.errors import InfraError, InputError
 from outrider.model.facts import Accepted, Deferred, Fact, Gone, Queued, Rejected
+from outrider.model.names import run_id_of
 from outrider.model.places import state_folder
 from outrider.model.plan import Cluster
 from outrider.model.records import StopReason
@@ -31,6 +32,7 @@ LOGS_PER_TICK = 16  # of live jobs
 LOG_BYTES_PER_SECOND = 1 << 19  # for one job, since each request brings its whole log
 LOST_AFTER = 60.0  # a worker that has lost its head goes on for this long
 FINAL_LOG_WAIT = 60.0
+DELETE_DELAY = 3.5  # Ray watches a job for up to 3 s after its end, and would write its record again, as FAILED
 
 
 @dataclass
@@ -65,6 +67,7 @@ class RaySession(Session):
         self._stops: dict[str, StopReason] = {}
         self._avoids: dict[str, tuple[str, ...]] = {}
         self._writing_orders = asyncio.Lock()
+        self._deletions: set[asyncio.Task[None]] = set()
         self._warned: set[str] = set()
 
     def describe(self, attempts: Sequence[Attempt]) -> str:
@@ -141,17 +144,25 @@ class RaySession(Session):
     async def forget(self, attempts: Sequence[Attempt]) -> None:
         for attempt in attempts:
             self._drop(attempt.name)
-        await for_each([attempt.name for attempt in attempts], self._client.delete)
+        deletion = asyncio.create_task(self._delete_soon([attempt.name for attempt in attempts]))
+        self._deletions.add(deletion)
+        deletion.add_done_callback(self._deletions.discard)
 
     async def close(self, *, idle: bool) -> None:
+        await asyncio.gather(*self._deletions)
         if not idle or self._head is None:
             return
 
         async def sweep(job: RayJob) -> None:
             await (self._client.delete if job.ended else self._client.stop)(job.submission_id or "")
 
-        ours = [job for job in await self._client.jobs() if (job.metadata or {}).get(RUN_KEY) == self._run.id]
-        await for_each([job for job in ours if job.submission_id], sweep)
+        jobs = await self._client.jobs()
+        await for_each([job for job in jobs if run_id_of(job.submission_id or "") == self._run.id], sweep)
+
+    async def _delete_soon(self, names: Sequence[str]) -> None:
+        await asyncio.sleep(DELETE_DELAY)
+        with suppress(InfraError):  # `close` sweeps up
+            await for_each(names, self._client.delete)
 
     async def _send(self, attempt: Attempt, package: Package) -> Fact | None:
         """None leaves it in doubt. Sending twice is safe, since Ray takes an id only once."""

@@ -82,7 +82,7 @@ class _RemoteMember:
                 return reply
 
     def _loss(self, error: Exception) -> MemberLostError:
-        words = str(error).strip().splitlines() or [type(error).__name__]
+        words = [line.strip() for line in str(error).strip().splitlines()] or [type(error).__name__]
         if isinstance(error, OutOfMemoryError):  # of the node; Ray cannot say whose fault that is
             return MemberLostError("exited", words[0])
         if getattr(error, "preempted", False):
