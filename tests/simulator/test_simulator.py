@@ -104,7 +104,7 @@ def leaves_before_the_jobs_are_gone(patch):
         (retries_before_the_attempt_is_gone, "two live attempts|ran again|retried|too many retries"),
         (frees_the_slot_at_the_exit_record, "holds no slot"),
         (takes_needs_for_after, "has not passed|hangs"),
-        (forgets_live_jobs_on_resume, "two live attempts|ran again|retried|too many retries|max_parallel"),
+        (forgets_live_jobs_on_resume, "two live attempts|submitted twice|ran again"),
         (retries_the_users_fault, "the user's fault was retried"),
         (decides_off_the_record, "replay gives another state"),
         (leaves_before_the_jobs_are_gone, "left behind"),

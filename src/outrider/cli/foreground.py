@@ -93,7 +93,8 @@ async def _run(runner: Runner, display: _Display, state: RunState) -> None:
         if interrupted_at is None:
             interrupted_at = time.monotonic()
             runner.post(Halting("signal", number))
-            display.warn("cancelling all jobs and waiting until they are gone; Ctrl-C again stops waiting")
+            if number == signal.SIGINT and sys.stdout.isatty():
+                display.warn("press Ctrl-C again to leave before the jobs are gone")
         elif number == signal.SIGINT and time.monotonic() - interrupted_at > _SAME_INTERRUPT:
             runner.post(GiveUp())
 

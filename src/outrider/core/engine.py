@@ -206,7 +206,7 @@ class Core:
         if attempt.stop == "queue-timeout":
             self._proceed(job, retry.no_capacity(job, "machines", job.job.queue_timeout, fact.reason))
             return
-        self._make_ready(job, first=True)
+        self._make_ready(job)
         cluster = self.state.plan.clusters[job.job.cluster]
         lane = self._admission.lanes[cluster.name]
         if not lane.paused:

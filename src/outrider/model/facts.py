@@ -33,6 +33,7 @@ class NodeExit(Frozen):
     first: bool = False  # of several ranks, this one failed first
     done: bool | None = None  # what `done_when` said, where it ran
     message: str = ""  # the node's own account, such as why a workspace failed
+    log_full: bool = False  # it failed with no room left for its log, which may therefore lack the reason
     tail: str = ""  # the end of this rank's own output, where it failed and the log mixes several ranks
     metrics: dict[str, Series] = {}
 

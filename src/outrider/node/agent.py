@@ -260,6 +260,8 @@ class Agent:
         self._output.close()
         if self.place.board and (record["code"] != 0 or watch.stopped):
             record["tail"] = self._output.tail.decode(errors="replace")
+        if record["code"] and findings.disk_is_full(self.place.output):
+            record["log_full"] = True
         record["metrics"] = findings.summarise_metrics(self._scratch + "metrics.jsonl")
         for name, present in (("notice.json", watch.notice), ("metrics.jsonl", True), ("script", launch.script)):
             if present:

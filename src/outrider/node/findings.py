@@ -46,6 +46,14 @@ def summarise_metrics(path: str) -> dict[str, dict[str, Any]]:
     }
 
 
+def disk_is_full(descriptor: int) -> bool:
+    """False for a pipe or a socket, which have no blocks at all."""
+    with suppress(OSError):
+        disk = os.fstatvfs(descriptor)
+        return bool(disk.f_blocks) and not (disk.f_bfree if os.geteuid() == 0 else disk.f_bavail)
+    return False
+
+
 def checkpoint_fingerprint(folder: str) -> int:
     """Changes whenever something is saved. Breadth first, so that a huge tree still shows its newest step."""
     seen: list[tuple[str, int, int]] = []

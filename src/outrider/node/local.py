@@ -34,14 +34,16 @@ class Host(Outbox):
         self._environ = dict(os.environ)
         self._sending = threading.Lock()
         self._agents: dict[str, list[Agent]] = {}
+        self._unrecorded = b""  # kept while the disk is full, since a resume goes by the events file
         self.closed = False
 
     def send(self, message: dict[str, Any]) -> None:
         line = json.dumps(message).encode() + b"\n"
         with self._sending:
-            for descriptor in (self._events, 1):
-                with suppress(OSError):
-                    write_all(descriptor, line)
+            self._unrecorded += line
+            self._record()
+            with suppress(OSError):
+                write_all(1, line)
 
     def obey(self, order: dict[str, Any]) -> None:
         if "stop" in order:
@@ -56,13 +58,20 @@ class Host(Outbox):
 
     def watch_until_idle(self) -> None:
         told = time.monotonic()
-        while self._agents or not self.closed:
+        while self._agents or not self.closed or (self._unrecorded and os.fstat(self._events).st_nlink):
             time.sleep(TICK)
+            with self._sending:
+                self._record()
             for agent in self._all_agents():
                 agent.tick()
             if self.closed and time.monotonic() - told > ALIVE_INTERVAL:  # for a runner that cannot see our pid
                 told = time.monotonic()
                 self.send({"kind": "alive"})
+
+    def _record(self) -> None:
+        with suppress(OSError):
+            while self._unrecorded:
+                self._unrecorded = self._unrecorded[os.write(self._events, self._unrecorded) :]
 
     def _all_agents(self) -> list[Agent]:
         return [agent for agents in list(self._agents.values()) for agent in agents]
@@ -126,6 +135,6 @@ def main(events_path: str) -> None:
             if line.endswith(b"\n"):  # the runner may have died halfway through one
                 host.obey(json.loads(line))
     finally:
-        host.closed = True
         host.send({"kind": "closed"})
+        host.closed = True
     watcher.join()

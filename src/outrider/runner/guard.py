@@ -7,42 +7,39 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import msgspec
+
 from outrider.backends import load_backend
 from outrider.journal import OwnedError, journal_size, read_state
 from outrider.model.errors import InfraError, OutriderError
 from outrider.model.plan import Cluster
 from outrider.model.records import Halting
 from outrider.runner.loop import Runner
-from outrider.runner.tenure import Tenure
+from outrider.runner.tenure import Briefing, Tenure
 
 _SWEEP_TRIES = 20
 
 
-def guard(folder: Path, segment: int) -> None:
-    """`segment` is the dead runner's. An owner before or after it has a guard of its own."""
-    died = time.monotonic()
-    if journal_size(folder)[0] != segment:
+def guard(folder: Path, segment: int, briefing: Briefing) -> None:
+    """`segment` is the dead runner's. An owner after it has a guard of its own."""
+    if briefing.orphan_grace is None:
         return
-    state = read_state(folder)  # now, since CI may wipe the folder during the wait
-    run_id, clusters, grace = state.run_id, state.plan.clusters, state.plan.orphan_grace
-    if grace is None or state.exit_code is not None:
-        return
-    del state
-    while (owners := journal_size(folder)[0]) <= segment and (left := died + grace - time.monotonic()) > 0:
+    act_at = time.monotonic() + briefing.orphan_grace
+    while (owners := journal_size(folder)[0]) <= segment and (left := act_at - time.monotonic()) > 0:
         time.sleep(min(left, 0.5))
-    if owners > segment:
-        return
-    if owners == segment:
-        try:
-            with Tenure(folder, os.environ, as_guard=True) as tenure:
-                asyncio.run(Runner(tenure, first=[Halting("orphaned")]).run())
+    with suppress(OutriderError, OSError):  # a full disk or a wiped folder leaves only the sweep
+        if owners >= segment and read_state(folder).run_id == briefing.run_id:
+            if owners == segment:
+                _halt(folder)
             return
-        except OwnedError:
-            return
-        except (OutriderError, OSError):
-            pass  # a full disk, say
-    for cluster in clusters.values():
-        asyncio.run(_sweep(cluster, run_id))
+    for cluster in briefing.clusters:
+        asyncio.run(_sweep(cluster, briefing.run_id))
+
+
+def _halt(folder: Path) -> None:
+    with suppress(OwnedError), Tenure(folder, os.environ, as_guard=True) as tenure:
+        if tenure.state.exit_code is None:
+            asyncio.run(Runner(tenure, first=[Halting("orphaned")]).run())
 
 
 async def _sweep(cluster: Cluster, run_id: str) -> None:
@@ -58,5 +55,12 @@ async def _sweep(cluster: Cluster, run_id: str) -> None:
     await backend.close()
 
 
+def _main(folder: Path, segment: int) -> None:
+    if told := sys.stdin.buffer.read():
+        guard(folder, segment, msgspec.json.decode(told, type=Briefing))
+    elif journal_size(folder)[0] == segment:  # it died between winning the run and reading it
+        guard(folder, segment, Briefing.of(read_state(folder)))
+
+
 if __name__ == "__main__":
-    guard(Path(sys.argv[1]), int(sys.argv[2]))
+    _main(Path(sys.argv[1]), int(sys.argv[2]))

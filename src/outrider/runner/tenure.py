@@ -10,17 +10,38 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
+import msgspec
+
 from outrider.journal import Journal, OwnedError, journal_size
 from outrider.journal.format import JOURNAL_FOLDER
 from outrider.model.errors import InputError
+from outrider.model.plan import Cluster, Frozen
 from outrider.model.records import Entry, Planned
 from outrider.model.state import RunState
 
 CANCEL_FILE = "cancel"  # `outrider cancel` leaves it for whoever owns the run
 
 # A shell waits for the pipe to close, so a run that ends well never pays for a second Python. It forks once more,
-# so that killing the runner's process tree misses it too.
-_AWAIT_DEATH = 'exec 3<&0; { read -r _ <&3 || exec "$@" 3<&-; } &'
+# so that killing the runner's process tree misses it too. A line on the pipe is a briefing; an empty one dismisses.
+_AWAIT_DEATH = """
+exec 3<&0
+{
+    while read -r line <&3; do [ -n "$line" ] || exit; briefing=$line; done
+    printf %s "$briefing" | "$@" 3<&-
+} &
+"""
+
+
+class Briefing(Frozen):
+    """All that the guard needs to stop a run's jobs, should CI wipe the run folder as it kills the runner."""
+
+    run_id: str
+    orphan_grace: float | None
+    clusters: list[Cluster]
+
+    @classmethod
+    def of(cls, state: RunState) -> "Briefing":
+        return cls(state.run_id, state.plan.orphan_grace, list(state.plan.clusters.values()))
 
 
 class Tenure:
@@ -35,6 +56,7 @@ class Tenure:
                 if not as_guard:  # first, so that the run is never owned and unguarded
                     self._guard = _arm_guard(folder, journal_size(folder)[0] + 1, environ)
                 self.journal = Journal(folder, "guard" if as_guard else "runner")
+                self._brief_guard()
                 return
             except BaseException as error:
                 self.dismiss_guard()
@@ -63,6 +85,7 @@ class Tenure:
             self.journal.state = RunState(planned, now)
         else:
             self.journal.state.apply(planned, now)
+        self._brief_guard()
 
     def discard_if_untouched(self) -> None:
         """After bad input that only the cluster could see, let the mended scenario use the same folder."""
@@ -71,10 +94,8 @@ class Tenure:
             shutil.rmtree(self.folder / JOURNAL_FOLDER, ignore_errors=True)
 
     def dismiss_guard(self) -> None:
-        if self._guard is not None:
-            with suppress(OSError):
-                os.write(self._guard, b"\n")
-            self._release_guard()
+        self._tell_guard(b"")
+        self._release_guard()
 
     def close(self) -> None:
         """If the run is not over, the guard takes this for a death and starts counting `orphan_grace`."""
@@ -83,6 +104,15 @@ class Tenure:
         if state is None or state.exit_code is not None:
             self.dismiss_guard()
         self._release_guard()
+
+    def _brief_guard(self) -> None:
+        if self.journal.state is not None:
+            self._tell_guard(msgspec.json.encode(Briefing.of(self.journal.state)))
+
+    def _tell_guard(self, line: bytes) -> None:
+        if self._guard is not None:
+            with suppress(OSError):
+                os.write(self._guard, line + b"\n")
 
     def _release_guard(self) -> None:
         if self._guard is not None:

@@ -1,0 +1,91 @@
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import pytest
+
+import outrider
+from outrider import Job
+from outrider.api.jobs import JobKeys
+from outrider.spec.keys import JOB_KEYS
+from tests.support import is_alive, wait_until, write_scenario
+
+ECC = "echo 'CUDA error: uncorrectable ECC error encountered'; exit 1"
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_jobs_written_in_python_take_paths_and_timedeltas(tmp_path):
+    train = Job(
+        "train",
+        ["sh", "-c", 'echo loss=$1 | tee "$OUTRIDER_OUTPUT_DIR/file"', "sh", "$(rate)"],
+        matrix={"rate": [0.5]},
+        cwd=tmp_path,
+        time_limit=timedelta(minutes=5),
+        metrics={"loss": {"regex": r"loss=([\d.]+)"}},
+    )
+
+    result = outrider.run([train])
+
+    result.raise_for_outcome()
+    (job,) = result.values()
+    assert (job.name, job.outcome, job.metrics, result.exit_code) == ("train[rate=0.5]", "passed", {"loss": 0.5}, 0)
+    assert job.attempts[0].log.read_text() == (job.attempts[0].output_dir / "file").read_text() == "loss=0.5\n"
+
+
+def test_the_error_says_whose_fault_it_was_and_shows_the_log():
+    with pytest.raises(outrider.JobFailed, match=r"(?s)a failed.*\| ValueError: mine"):
+        outrider.run([Job("a", "echo ValueError: mine; exit 1"), Job("b", ECC, retries=0)]).raise_for_outcome()
+    with pytest.raises(outrider.InfraError, match="ECC"):
+        outrider.run(Job("b", ECC, retries=0)).raise_for_outcome()
+
+
+def test_overrides_beat_the_scenario_and_defaults_yield_to_it(tmp_path):
+    path = write_scenario(tmp_path, "[jobs.a]\ncommand = 'echo $A $B $C'\nenv = { A = 'file', B = 'file' }")
+
+    result = outrider.run(path, overrides={"env": {"A": 'a "b"\\'}}, defaults={"env": {"B": "low", "C": "low"}})
+
+    assert result["a"].attempts[0].log.read_text() == 'a "b"\\ file low\n'
+
+
+def test_bad_input_is_raised_by_start_itself():
+    with pytest.raises(outrider.InputError, match="did you mean `needs`"):
+        outrider.start([Job("a", "true", nedes=["b"])])
+    with pytest.raises(outrider.InputError, match="two jobs are named `a`"):
+        outrider.start([Job("a", "true"), Job("a", "false")])
+
+
+def test_leaving_the_block_cancels_what_still_runs(tmp_path):
+    with outrider.start(Job("a", "echo $$ > pid.tmp; mv pid.tmp pid; exec sleep 600")) as run:
+        wait_until((tmp_path / "pid").exists)
+        with pytest.raises(TimeoutError):
+            run.wait(timeout=0)
+
+    assert not is_alive((tmp_path / "pid").read_text())
+    assert run.wait()["a"].outcome == "cancelled"
+
+
+def test_runs_work_side_by_side_in_threads_and_inside_an_event_loop():
+    def meeting(me, other):
+        return Job(me, f"touch {me}; until [ -e {other} ]; do sleep 0.02; done")
+
+    async def main():
+        return outrider.run(Job("blocking", "true")), await outrider.start(meeting("a", "b"))
+
+    with ThreadPoolExecutor() as threads:
+        in_thread = threads.submit(outrider.run, meeting("b", "a"))
+        everything = [*asyncio.run(main()), in_thread.result()]
+
+    assert [result.exit_code for result in everything] == [0, 0, 0]
+    assert [(result.folder / "debug.log").read_text().count(": run ") for result in everything] == [1, 1, 1]
+
+
+def test_the_typed_keys_are_the_scenarios_keys():
+    assert {"command", *JobKeys.__annotations__} == set(JOB_KEYS)
+
+
+def test_every_public_name_resolves():
+    assert [name for name in outrider.__all__ if getattr(outrider, name).__name__.rpartition(".")[2] != name] == []
