@@ -226,7 +226,7 @@ def test_a_restarted_head_is_noticed_and_its_jobs_are_lost_once_their_workers_mu
     dashboard.faults[SUBMIT] = HANG_UP
     runner.submit(doubtful)
     dashboard.restart_head()
-    assert runner.poll() == [Accepted(doubtful.name, doubtful.name)]
+    assert runner.poll(after=3600) == [Accepted(doubtful.name, doubtful.name)]  # it may have restarted just now
     assert "has restarted" in caplog.text
     assert {(gone.attempt, gone.ending.kind) for gone in runner.poll(after=sessions.LOST_AFTER)} == {
         (accepted.name, "lost"),

@@ -41,10 +41,10 @@ class _Followed:
     transcript: Transcript
     accepted: bool
     session: str | None  # the head's, when we submitted it
-    seen: float  # when a listing last showed it live
     log_due: float = 0.0
     pending: bool = False
     ended_at: float | None = None
+    missed_at: float | None = None  # by the first listing that lacked it
 
 
 class RaySession(Session):
@@ -183,7 +183,7 @@ class RaySession(Session):
     async def _learn(self, each: _Followed, job: RayJob, log_is_due: bool) -> list[Fact]:
         name = each.attempt.name
         facts: list[Fact] = [] if each.accepted else [Accepted(name, name)]
-        each.accepted, each.seen = True, self._clock()
+        each.accepted, each.missed_at = True, None
         if job.status == "PENDING" and not each.pending:
             each.pending = True
             facts.append(Queued(name, "Ray to start the driver"))
@@ -215,7 +215,8 @@ class RaySession(Session):
             return await self._settle(each)
         facts: list[Fact] = [] if each.accepted else [Accepted(name, name)]  # the old head may have run it
         each.accepted = True
-        if each.transcript.finished or self._clock() - each.seen > LOST_AFTER:
+        each.missed_at = self._clock() if each.missed_at is None else each.missed_at
+        if each.transcript.finished or self._clock() - each.missed_at >= LOST_AFTER:
             cause = "has restarted" if restarted else "has restarted, or someone deleted the job"
             facts.append(each.transcript.lost(f"Ray no longer knows it: its head {cause}"))
         return facts
@@ -228,7 +229,7 @@ class RaySession(Session):
             fact = Rejected(each.attempt.name, str(error))
         except InfraError:
             return []
-        each.accepted, each.seen = isinstance(fact, Accepted), self._clock()
+        each.accepted = isinstance(fact, Accepted)
         return [fact] if fact else []
 
     async def _packed(self) -> Package:
@@ -261,7 +262,7 @@ class RaySession(Session):
     def _follow(self, attempt: Attempt, *, accepted: bool, session: str | None) -> None:
         storage = self._cluster.storage
         stored = storage and f"{stored_job_folder(storage, attempt, self._run)}/{attempt.number}/{OUTPUTS_FOLDER}"
-        self._followed[attempt.name] = _Followed(attempt, Transcript(attempt, stored), accepted, session, self._clock())
+        self._followed[attempt.name] = _Followed(attempt, Transcript(attempt, stored), accepted, session)
         self._anything_to_follow.set()
 
     def _drop(self, name: str) -> None:
