@@ -9,6 +9,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from outrider.backends.slurm import script
 from outrider.backends.slurm.client import Slurm
 from outrider.backends.slurm.layout import Layout, Ledger, Submission
@@ -21,7 +23,7 @@ from outrider.backends.slurm.track import Track
 from outrider.backends.slurm.watcher import Watcher
 from outrider.model.backend import Attempt, RunContext, Session
 from outrider.model.errors import InfraError, InputError
-from outrider.model.facts import Deferred, Fact, Finished
+from outrider.model.facts import Deferred, Fact, Finished, Gone
 from outrider.model.plan import Cluster
 from outrider.model.records import StopReason
 
@@ -51,7 +53,7 @@ class SlurmSession(Session):
         self._drains_due: float | None = None
 
     def describe(self, attempts: Sequence[Attempt]) -> str:
-        return self._submitter.describe(attempts)
+        return self._submitter.describe(self._layout.share.relocate(attempts))
 
     async def open(self, adopted: Sequence[Attempt]) -> None:
         self._ledger.load()
@@ -76,7 +78,7 @@ class SlurmSession(Session):
                 self._queue_deadlines.setdefault(attempt.name, clock() + attempt.job.queue_timeout)
         outcome = Outcome()
         try:
-            await self._submitter.submit(attempts, outcome)
+            await self._submitter.submit(self._layout.share.relocate(attempts), outcome)
         finally:  # only now, so that `poll` tells nothing about them before this call has
             self._follow(outcome.tracks)
         return outcome.facts
@@ -115,8 +117,8 @@ class SlurmSession(Session):
                     self._tick = asyncio.create_task(self._list())
                 await roster.listen()
             if news := await roster.take_news():
-                if any(isinstance(fact, Finished) for fact in news) and roster.all_finished:
-                    pace.hurry(clock())
+                if any(isinstance(fact, Finished | Gone) for fact in news) and roster.only_slurm_is_awaited():
+                    pace.hurry(clock(), roster.only_slurm_is_awaited)  # unless the news brings a submit
                 return news
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._rest()):
@@ -134,11 +136,14 @@ class SlurmSession(Session):
         self._pace.begin(clock())
         try:
             await self._watcher.tick()
+            # Our own exclusions may be what makes a request hopeless, and that must not fail the job.
+            cornered = [track.attempt for track in roster.tracks.values() if track.avoids and track.seems_hopeless]
+            await self.avoid([replace(attempt, avoid=()) for attempt in cornered])
         except InfraError as error:
             log.debug("the tick failed: %s", error)
             self._pace.failed(clock())
         else:
-            awaited = roster.all_finished or any(track.awaits_slurm for track in roster.tracks.values())
+            awaited = roster.only_slurm_is_awaited() or any(track.awaits_slurm for track in roster.tracks.values())
             self._pace.succeeded(clock(), awaited=awaited)
             await self._log_drains()
         finally:
@@ -171,6 +176,7 @@ class SlurmSession(Session):
             if track and track.id and self._is_queued(track) and not attempt.job.pinned:
                 excluded = tuple(await self._placement.exclusions(attempt))
                 updates.setdefault((track.submission.cluster, excluded), []).append(track.id)
+                track.avoids = bool(attempt.avoid)
         for (cluster, excluded), ids in updates.items():
             await self._slurm.exclude(ids, excluded, cluster)
 

@@ -73,6 +73,10 @@ class Share(ABC):
     async def fetch(self, outputs: Sequence[tuple[Attempt, str]]) -> None:
         """Make each attempt's log, and its output folder at the given path, show in `Attempt.folder`."""
 
+    def relocate(self, attempts: Sequence[Attempt]) -> Sequence[Attempt]:
+        """With each path that they read in the scenario's folder as the nodes have it."""
+        return attempts
+
     def follow(self, attempts: Sequence[Attempt]) -> None:  # noqa: B027
         """From now until their messages are discarded, let their logs grow in `Attempt.folder`."""
 

@@ -1,0 +1,39 @@
+"""Answering the runner's calls, each in a thread, so that a frozen controller delays no lease."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import threading
+from contextlib import suppress
+from typing import Any, Callable
+
+from . import commands, files, results, wire
+
+# Where the runner's machine has vanished, sshd may take hours to notice. A runner that was only idle calls again.
+_LONGEST_SILENCE = 1800
+
+
+def main() -> None:
+    shell, inbox = commands.Commands(), results.Inbox()
+    offered: list[Callable[..., Any]] = [shell.greet, shell.run, inbox.take, inbox.discard]
+    offered += [files.prepare, files.write, files.receive, files.claim]
+    offered += [files.remove, files.remove_copies, files.remove_clutter, results.read, results.list_outputs]
+    by_name = {function.__name__: function for function in offered}
+    writing = threading.Lock()
+
+    def answer(number: int, name: str, arguments: dict[str, Any]) -> None:
+        try:
+            frame = wire.encode([number, None, by_name[name](**arguments)])
+        except Exception as error:
+            frame = wire.encode([number, str(error) or repr(error), None])
+        with writing, suppress(OSError):
+            sys.stdout.buffer.write(frame)
+            sys.stdout.buffer.flush()
+
+    decoder = wire.Decoder()
+    while data := os.read(0, 1 << 20):
+        signal.alarm(_LONGEST_SILENCE)
+        for call in decoder.feed(data):
+            threading.Thread(target=answer, args=call).start()

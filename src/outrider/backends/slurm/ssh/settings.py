@@ -1,0 +1,39 @@
+"""What a cluster's table says about ssh."""
+
+import re
+from collections.abc import Mapping
+from pathlib import PurePosixPath
+from typing import Any
+
+from outrider.model.errors import InputError
+from outrider.model.plan import Cluster, Frozen
+
+DEFAULT_FOLDER = "~/.outrider/runs"
+
+
+class Settings(Frozen):
+    host: str
+    folder: str  # absolute, or starting with ~; holds a folder for each run
+    excludes: tuple[str, ...]
+    python: str | None
+
+
+def settings_of(cluster: Cluster) -> Settings:
+    host = cluster.ssh or ""
+    # A ProxyCommand pastes the name into a shell command, and old versions of ssh let anything through.
+    if not re.fullmatch(r"[\w.@:/%+,=\[\]\\-]+", host) or re.search(r"(^|@|//)-", host):
+        raise InputError(
+            f"`ssh` must be a host, user@host or ssh://user@host:port, not {host!r}; options belong in your ssh config"
+        )
+    folder = _option(cluster.options, "ssh_dir", DEFAULT_FOLDER)
+    if not isinstance(folder, str) or not re.fullmatch(r"~|~?/[^\0\n]*", folder):
+        raise InputError(f"`slurm.ssh_dir` must be a path on the cluster that starts with / or ~/, not {folder!r}")
+    excludes = _option(cluster.options, "ssh_excludes", [])
+    if not isinstance(excludes, list | tuple) or not all(isinstance(pattern, str) for pattern in excludes):
+        raise InputError('`slurm.ssh_excludes` must be a list of patterns, such as ["data", "*.ckpt"]')
+    python = cluster.options.get("python")
+    return Settings(host, str(PurePosixPath(folder)), tuple(excludes), python if isinstance(python, str) else None)
+
+
+def _option(table: Mapping[str, Any], name: str, default: object) -> object:
+    return table.get(name, table.get(name.replace("_", "-"), default))

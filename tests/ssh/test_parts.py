@@ -1,0 +1,193 @@
+"""What needs no sshd. Where a deputy is needed, `ssh` is a script that runs the remote command here."""
+
+import asyncio
+import os
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from outrider.backends import load_backend
+from outrider.backends.slurm.ssh import connection, download
+from outrider.backends.slurm.ssh.deputy import files, wire
+from outrider.backends.slurm.ssh.line import Line
+from outrider.backends.slurm.ssh.settings import settings_of
+from outrider.backends.slurm.ssh.site import SshSite
+from outrider.model.backend import Attempt
+from outrider.model.errors import InfraError, InputError
+from outrider.model.plan import Cluster, Job
+from tests.support import outrider, write_scenario
+
+CLUSTER = Cluster("far", "slurm", ssh="login", options={"python": sys.executable})
+RUN_HERE = 'for remote do :; done; exec sh -c "$remote"'
+
+VALUES = st.recursive(
+    st.none() | st.integers() | st.text() | st.binary(),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text().filter(lambda key: key != "\0"), inner),
+    max_leaves=5,
+)
+
+
+@pytest.fixture
+def ssh(tmp_path):
+    """Takes the script's body, and returns an environment that has it."""
+
+    def install(body=RUN_HERE):
+        folder = tmp_path / "bin"
+        folder.mkdir()
+        for name, text in {"ssh": f"echo >>{tmp_path}/logins\n{body}", "sbatch": "exit 1"}.items():
+            (folder / name).write_text(f"#!/bin/sh\n{text}\n")
+            (folder / name).chmod(0o755)
+        return {**os.environ, "PATH": f"{folder}:{os.environ['PATH']}"}
+
+    return install
+
+
+def using(closable, act):
+    async def main():
+        try:
+            return await act(closable)
+        finally:
+            await closable.close()
+
+    return asyncio.run(main())
+
+
+@given(st.lists(st.tuples(st.binary(), VALUES), max_size=4), st.integers(1, 40))
+def test_values_survive_noise_between_frames_and_any_chunking(frames, chunk):
+    stream, decoder = b"".join(noise + wire.encode(value) for noise, value in frames), wire.Decoder()
+    decoded = [value for at in range(0, len(stream), chunk) for value in decoder.feed(stream[at : at + chunk])]
+    assert decoded == [value for _, value in frames]
+
+
+def test_noise_inside_a_frame_is_never_taken_for_data():
+    frame = wire.encode({"data": b"x" * 100})
+    for at in range(len(b"\0outrider\0"), len(frame)):
+        with pytest.raises(wire.GarbledError):
+            list(wire.Decoder().feed(frame[:at] + b"quota: 99%\n" + frame[at:]))
+
+
+@pytest.mark.parametrize("host", ["-oProxyCommand=x", "me@-V", "ssh://-V", "login -p 22", "a;b", "$(x)", "a\n", ""])
+def test_a_host_that_is_more_than_a_name_is_refused(host):
+    with pytest.raises(InputError, match="`ssh` must be a host"):
+        load_backend(Cluster("far", "slurm", ssh=host), {})
+
+
+@pytest.mark.parametrize("host", ["login-1.example.org", "me@corp@login", "ssh://me@[::1]:2222"])
+def test_a_host_follows_the_end_of_the_options(host):
+    assert connection.ssh_command(settings_of(Cluster("far", "slurm", ssh=host)))[-3:-1] == ["--", host]
+
+
+@pytest.mark.parametrize("options", [{"ssh_dir": "runs"}, {"ssh_dir": "~you/x"}, {"ssh_dir": 1}, {"ssh_excludes": "a"}])
+def test_a_bad_option_is_named(options):
+    with pytest.raises(InputError, match=f"`slurm.{next(iter(options))}` must be"):
+        load_backend(Cluster("far", "slurm", ssh="login", options=options), {})
+
+
+def test_a_job_cannot_move_the_folder():
+    with pytest.raises(InputError, match="set it on the cluster"):
+        load_backend(CLUSTER, {}).check(Job(name="a", group="a", cluster="far", native={"ssh_dir": "/x"}))
+
+
+def test_a_dry_run_shows_remote_paths_and_contacts_nothing(tmp_path, ssh):
+    text = """
+        clusters.far = { backend = "slurm", ssh = "login", slurm.ssh_excludes = ["data"] }
+        jobs.job = { command = "true", cluster = "far", image = "ubuntu", mounts = ["./bin:/tools"] }
+    """
+    shown = outrider("run", write_scenario(tmp_path, text), "--dry-run", status=0, env=ssh(), cwd=tmp_path).stdout
+    assert "--output=~/.outrider/runs/" in shown
+    assert "-far/scenario/bin:/tools" in shown
+    assert "ssh-excludes" not in shown
+    assert not (tmp_path / "logins").exists()
+
+
+def test_a_command_that_hangs_is_cut_off_and_holds_up_no_other(ssh, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+
+    async def act(site):
+        reader = site.run(["cat", "pipe"], timeout=60, cwd=str(tmp_path))
+        writer = site.run(
+            ["sh", "-c", 'cat >pipe; echo "$A"'], timeout=60, stdin="é", variables={"A": "b"}, cwd=str(tmp_path)
+        )
+        return await asyncio.gather(reader, writer, site.run(["sleep", "60"], timeout=0.1), site.run(["?"], timeout=1))
+
+    replies = using(SshSite(CLUSTER, ssh()), act)
+    assert [(reply.status, reply.output) for reply in replies] == [(0, "é"), (0, "b\n"), (None, ""), (127, "")]
+
+
+def test_a_login_that_never_ends_is_given_up(ssh, monkeypatch):
+    monkeypatch.setattr(connection, "LOGIN_TIMEOUT", 0.1)
+    with pytest.raises(InfraError, match="did not answer"):
+        using(Line(settings_of(CLUSTER), ssh("exec sleep 600")), Line.connect)
+
+
+@pytest.mark.parametrize(
+    ("words", "lasting"),
+    [
+        ("ssh: Could not resolve hostname login: Name or service not known", True),
+        ("ssh: Could not resolve hostname login: Temporary failure in name resolution", False),
+        ("kex_exchange_identification: read: Connection reset by peer", False),
+        ("/home/me/.bashrc: Permission denied", False),
+    ],
+)
+def test_only_a_lasting_refusal_is_bad_input(ssh, words, lasting):
+    with pytest.raises(InfraError, match=words) as caught:
+        using(Line(settings_of(CLUSTER), ssh(f"echo '{words}' >&2; exit 255")), Line.connect)
+    assert caught.value.exit_code == (2 if lasting else 75)
+
+
+def test_a_refused_login_is_not_hammered(ssh, tmp_path):
+    async def act(line):
+        return await asyncio.gather(*(line.connect() for _ in range(5)), return_exceptions=True)
+
+    errors = using(Line(settings_of(CLUSTER), ssh("echo 'me@a: Permission denied (publickey).' >&2; exit 255")), act)
+    assert all(isinstance(error, connection.RefusedError) for error in errors)
+    assert (tmp_path / "logins").read_text() == "\n"
+
+
+def test_a_copy_grows_starts_again_when_the_log_is_rewritten_and_is_not_starved(ssh, tmp_path, caplog):
+    for name, content in {"flood": b"x" * 5_000_000, "log": b"one\n"}.items():
+        (tmp_path / name).write_bytes(content)
+    copies = {tmp_path / "copies" / name: str(tmp_path / name) for name in ("flood", "log", "missing", "bin")}
+
+    async def act(line):
+        downloader = download.Downloader(line)
+        assert await downloader.advance(copies) == {tmp_path / "copies/flood": 5_000_000}
+        for content in (b"one\n", b"one\ntwo\n", b"a longer, other text\n", b"short\n"):
+            (tmp_path / "log").write_bytes(content)
+            await downloader.advance(copies)
+            assert (tmp_path / "copies/log").read_bytes() == content
+
+    using(Line(settings_of(CLUSTER), ssh()), act)
+    assert (tmp_path / "copies/flood").stat().st_size == 5_000_000
+    assert sorted(os.listdir(tmp_path / "copies")) == ["flood", "log"]
+    assert ["Is a directory" in message for message in caplog.messages] == [True]
+
+
+def test_junit_files_come_back_however_many_others_there_are(ssh, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(download, "MOST_OUTPUT_FILES", 3)
+    (tmp_path / "remote/z").mkdir(parents=True)
+    for name in [*"abcdef", "z/junit.xml"]:
+        (tmp_path / "remote" / name).write_text(name)
+    os.mkfifo(tmp_path / "remote/0-pipe")
+    attempt = Attempt("a", Job(name="a", group="a", cluster="far", junit=("**/*.xml",)), 1, tmp_path / "1", None)
+
+    async def act(line):
+        await download.Downloader(line).outputs([(attempt, str(tmp_path / "remote"))], everything=True)
+
+    using(Line(settings_of(CLUSTER), ssh()), act)
+    assert sorted(os.listdir(tmp_path / "1/outputs")) == ["a", "b", "z"]
+    assert "the rest stays in login:" in caplog.text
+
+
+def test_tidying_deletes_nothing_through_a_link(tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "data/__pycache__").mkdir(parents=True)
+    (tmp_path / "data/file").write_text("abc")
+    (tmp_path / "run/outputs").symlink_to(tmp_path / "data")
+
+    files.remove_copies(str(tmp_path / "run"), [("outputs/file", 3, None)])
+
+    assert files.remove_clutter(str(tmp_path / "run"), str(tmp_path / "run"))
+    assert sorted(os.listdir(tmp_path / "data")) == ["__pycache__", "file"]
