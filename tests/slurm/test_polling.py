@@ -242,6 +242,16 @@ def test_a_failure_brings_a_listing_at_once_and_a_flood_of_them_does_not(driver)
     assert len(driver.slurm.calls) <= 20
 
 
+def test_a_chain_of_jobs_needs_a_listing_only_at_its_end(driver):
+    for _ in range(5):
+        driver.submit(driver.attempts())[0].run()
+        driver.wait(0.05)
+    assert (len(driver.told(Finished)), driver.slurm.count("squeue")) == (5, 0)
+    driver.wait(0.2)
+
+    assert (len(driver.told(Gone)), driver.slurm.count("squeue")) == (5, 1)
+
+
 def test_a_listing_comes_just_before_a_queue_timeout(driver):
     (task,) = driver.submit(driver.attempts(queue_timeout=200, image="big"))
     driver.wait(198)

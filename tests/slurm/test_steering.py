@@ -74,6 +74,22 @@ def test_sinfo_is_asked_only_once_there_is_something_to_avoid(driver):
     assert driver.slurm.count("sinfo") == 1
 
 
+def test_without_sinfo_a_retry_still_keeps_off_the_worst_node(driver):
+    driver.slurm.faults["sinfo"] = Reply(1, errors="sinfo: error: Access denied\n")
+    tasks = driver.submit(driver.attempts(3, avoid=("n2", "n1")))
+
+    assert [task.options["exclude"] for task in tasks] == ["n2"] * 3
+    assert driver.slurm.count("sinfo") == 1
+
+
+def test_exclusions_of_ours_that_make_a_request_hopeless_are_lifted(driver):
+    (task,) = driver.submit(driver.attempts(avoid=("n1",), exclude=("n4",)))
+    task.reason = "BadConstraints"
+    driver.wait(5)
+
+    assert (task.options["exclude"], task.state) == ("n4", "PENDING")
+
+
 def test_a_choice_of_hosts_excludes_the_rest_and_keeps_a_scripts_own_exclusions(driver):
     script = "#!/bin/sh\n#SBATCH -x n4\n"
     chosen, scripted = driver.submit(

@@ -42,10 +42,12 @@ class Pace:
     def heard(self, now: float) -> None:
         self._stirred = now
 
-    def hurry(self, now: float) -> None:
-        """Something has begun to wait for Slurm's word."""
+    def hurry(self, now: float, needed: Callable[[], bool] | None = None) -> None:
+        """Something has begun to wait for Slurm's word, and will for as long as `needed` says."""
         self._hurried = self._stirred = now
-        if not self._failures:
+        if needed:
+            self.appoint(now + _SOON, needed)
+        elif not self._failures:
             self._next = min(self._next, self._affordable(now + _SOON))
 
     def appoint(self, moment: float, needed: Callable[[], bool]) -> None:

@@ -11,9 +11,11 @@ from outrider.backends.slurm.client import Slurm
 from outrider.backends.slurm.pace import clock
 from outrider.backends.slurm.replies import Node
 from outrider.model.backend import Attempt
+from outrider.model.errors import InfraError
 from outrider.model.plan import Job
 
 _FRESH_FOR = 30.0
+_FAILURE_FRESH_FOR = 5.0
 # A trailing * means that it does not respond, and $ that it is in maintenance.
 _WORKING = re.compile(r"(idle|mixed|allocated|completing|planned|reserved|power\w*)[~#%!@^+-]*")
 
@@ -51,14 +53,20 @@ class Placement:
 
     def __init__(self, slurm: Slurm, environ: Mapping[str, str]) -> None:
         self._slurm, self._environ = slurm, environ
-        self._nodes: dict[str | None, tuple[float, list[Node]]] = {}
+        self._nodes: dict[str | None, tuple[float, list[Node] | str]] = {}  # until when; the answer or the error
         self._answers: dict[object, list[str]] = {}
 
     async def exclusions(self, attempt: Attempt) -> list[str]:
         job = attempt.job
         if job.pinned or not (attempt.avoid or job.hosts):
             return options.excluded(job)
-        nodes = await self.nodes(options.setting(job, "clusters"))
+        try:
+            nodes = await self.nodes(options.setting(job, "clusters"))
+        except InfraError:
+            if job.hosts:
+                raise
+            # Nobody knows how many can be spared, so only the worst goes.
+            return list(dict.fromkeys([*options.excluded(job), attempt.avoid[0]]))
         key = (
             attempt.avoid,
             job.hosts,
@@ -86,8 +94,13 @@ class Placement:
         return list(dict.fromkeys([*options.excluded(job), *others, *avoided]))
 
     async def nodes(self, cluster: str | None) -> list[Node]:
-        now = clock()
-        if cluster not in self._nodes or now > self._nodes[cluster][0]:
-            self._nodes[cluster] = now + _FRESH_FOR, await self._slurm.nodes(cluster)
+        if cluster not in self._nodes or clock() > self._nodes[cluster][0]:
             self._answers.clear()
-        return self._nodes[cluster][1]
+            try:
+                self._nodes[cluster] = clock() + _FRESH_FOR, await self._slurm.nodes(cluster)
+            except InfraError as error:  # kept too, or each attempt of a batch would wait for its own failure
+                self._nodes[cluster] = clock() + _FAILURE_FRESH_FOR, str(error)
+        answer = self._nodes[cluster][1]
+        if isinstance(answer, str):
+            raise InfraError(answer)
+        return answer

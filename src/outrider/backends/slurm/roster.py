@@ -87,9 +87,10 @@ class Roster:
         if track.id is None or (message["kind"] == "exit" and track.awaits_slurm):
             self.hurry()
 
-    @property
-    def all_finished(self) -> bool:
-        return all(track.testimony.finished for track in self.tracks.values())
+    def only_slurm_is_awaited(self) -> bool:
+        """Every job has finished, so the run may be over but for a listing."""
+        tracks = self.tracks.values()
+        return all(track.testimony.finished for track in tracks) and any(track.ending is None for track in tracks)
 
     async def take_news(self) -> list[Fact]:
         """Including `Gone` for each attempt that Slurm has let go, once its records have had time to arrive."""

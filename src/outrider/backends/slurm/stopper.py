@@ -20,6 +20,7 @@ from outrider.node.watch import KILL_WAIT, SAVE_WAIT
 log = logging.getLogger("outrider.slurm")
 
 _REPEAT_AFTER = 30.0
+_PRECAUTION_TIMEOUT = 5.0
 
 
 class Stopper:
@@ -126,8 +127,9 @@ class Stopper:
                     yield row.id
 
     async def _rows(self, cluster: str | None) -> list[Row]:
-        with suppress(InfraError):  # a precaution, which must not keep a job from being cancelled
-            return await self._slurm.queue(cluster)
+        with suppress(InfraError, TimeoutError):  # a precaution, which must not keep a job from being cancelled
+            async with asyncio.timeout(_PRECAUTION_TIMEOUT):
+                return await self._slurm.queue(cluster)
         return []
 
     async def _order(self, tracks: Sequence[Track], order: Mapping[str, object]) -> None:

@@ -32,6 +32,7 @@ class Track:
         self.untold: list[Fact] = []  # what its agents said while it had no id
 
         self.nodes: tuple[str, ...] = ()
+        self.avoids = bool(attempt.avoid)
         self.placed = False
         self.claimed = False  # by a node, so that it has begun to run
         self.fenced = False  # by us, so that it never will
@@ -57,6 +58,10 @@ class Track:
     @property
     def passed(self) -> bool:
         return self.testimony.finished and all(record.clean for record in self.testimony.exits)
+
+    @property
+    def seems_hopeless(self) -> bool:
+        return states.why_hopeless(self._reason) is not None
 
     @property
     def awaits_slurm(self) -> bool:
@@ -131,7 +136,7 @@ class Track:
         if reason != self._reason:
             self._reason, self._reason_since = reason, now
             return [Queued(self.attempt.name, reason)] if reason else []
-        if now - self._reason_since >= HOPELESS_AFTER and states.why_hopeless(reason):
+        if now - self._reason_since >= HOPELESS_AFTER and self.seems_hopeless:
             self._condemn(states.refusal(reason), now)
         return []
 
