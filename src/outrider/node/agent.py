@@ -222,6 +222,7 @@ class Agent:
         self._cwd = os.path.join(base or os.getcwd(), os.path.expanduser(self.launch.cwd)) if self.launch.cwd else base
         if self._cwd:
             if not os.path.isdir(self._cwd):
+                self._record["phase"] = "setup"  # not the fault of a preflight that has passed
                 raise _EndedError(1, f"the working directory {self._cwd} does not exist on {self.place.node}")
             self._environ["PWD"] = self._cwd
 
