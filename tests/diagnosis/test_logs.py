@@ -206,7 +206,7 @@ def test_a_configured_rule_does_not_excuse_another_failed_test():
     [(r"\d{9}", "id 123456789"), ("ОШИБКА", "ОШИБКА 7"), ("(?i)ошибка", "ОШИБКА 7"), (r"[$^]\pL$", "costs $x")],
 )
 def test_any_pattern_is_found_deep_in_a_large_log(pattern, line):
-    filler = ("-" * 999 + "\n") * 1200
+    filler = ("-" * 999 + "\n") * 700
     assert judged(line + "\r", filler, rules=[Rule(pattern, "infra", "mine")]).line == 1
 
 

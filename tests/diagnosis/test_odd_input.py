@@ -26,7 +26,7 @@ def judged(data):
         (b"\xff\xfe\x00\n\xc3" + ECC + b"\x80", 2),
         (gzip.compress(b"a\n") + gzip.compress(ECC), 2),
         (gzip.compress(ECC + b"\n" + FILLER * 50)[:-12], 1),
-        (FILLER * 1500 + ECC + b"\n" + FILLER * 1500, 1501),
+        (FILLER * 700 + ECC + b"\n" + FILLER * 700, 701),
         (b"a\n" + b"INFO x " * 200_000 + ECC + b" y" * 600_000, 2),
     ],
     ids=["colour", "crlf", "progress bar", "not utf-8", "gzip", "damaged gzip", "large", "huge line"],
@@ -46,16 +46,16 @@ def test_a_message_survives_the_edge_of_a_block(filler):
 
 def test_a_bug_far_from_the_end_outweighs_a_flood_of_symptoms():
     peer = b"RuntimeError: Connection closed by peer " + FILLER
-    assert judged(FILLER * 100 + b"KeyError: 'x'\n" + peer * 1500).line == 101
+    assert judged(FILLER * 100 + b"KeyError: 'x'\n" + peer * 700).line == 101
 
 
 def test_memory_does_not_grow_with_the_log():
     rulebook.built_in()
-    data = gzip.compress((b"WARNING: Connection timed out " + FILLER) * 1000) * 16
+    data = gzip.compress((b"WARNING: Connection timed out " + FILLER) * 1000) * 8
     tracemalloc.start()
     try:
         judged(data)
-        assert tracemalloc.get_traced_memory()[1] < 10e6
+        assert tracemalloc.get_traced_memory()[1] < 5e6
     finally:
         tracemalloc.stop()
 

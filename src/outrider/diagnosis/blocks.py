@@ -12,6 +12,7 @@ from typing import NamedTuple
 BLOCK_SIZE = 32 * 1024
 OVERLAP = 4096  # a longer line is cut into pieces that share this much, so no message is lost at a cut
 
+_COMMON_CODES = 4
 _GZIP_MAGIC = b"\x1f\x8b"
 _TERMINAL_CODE = re.compile(rb"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\([A-Z0-9])")
 
@@ -64,7 +65,12 @@ def of_stream(stream: io.BufferedIOBase) -> Iterator[Block]:
 
 
 def _plain(data: bytes) -> bytes:
-    return _TERMINAL_CODE.sub(b"", data) if b"\x1b" in data else data
+    # Logs repeat a few codes many times, and `replace` drops those far faster than a pattern does.
+    for _ in range(_COMMON_CODES):
+        if b"\x1b" not in data or not (code := _TERMINAL_CODE.search(data)):
+            return data
+        data = data.replace(code[0], b"")
+    return _TERMINAL_CODE.sub(b"", data)
 
 
 def _chunks(stream: io.BufferedIOBase) -> Iterator[bytes]:

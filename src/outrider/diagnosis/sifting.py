@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from outrider.diagnosis.blocks import Block
 from outrider.diagnosis.rulebook import Pattern, Rulebook
 
-_BATCH = 16  # blocks. The last two batches of a log are always read.
+_BATCH = 8  # blocks. The last two batches of a log are always read.
 _BLOCKS_AT_EACH_END = 2  # before those, the first and the last blocks in which each pattern may match
 _MAX_THREADS = 4
 
