@@ -72,6 +72,9 @@ CASES = {
     "retried, then an error": ("error", HUB, "retrying in 2 s", "ERROR: accuracy 0.4 is too low"),
     "retried, then work": ("exit", DNS, STEPS),
     "retried with success": ("exit", raised(HUB), "download succeeded on attempt 2", "bye"),
+    "retried until a test timed out": ("dns", failed_test("test_a", "Failed: Timeout >9s", captured=f"WARNING {DNS}")),
+    "retried, then only last words": ("dns", f"WARNING: retrying: {DNS}", "aborting the run"),
+    "retried with silent success": ("not-found", DNS, "download failed, retrying", raised("FileNotFoundError: a")),
     "retried in vain": ("dns", f"WARNING: retrying: {DNS}", "ERROR: No matching distribution found for a"),
     "retried, as the last word": ("dns", STEPS, f"WARNING: retrying: {DNS}"),
     "a fault and what it left missing": (

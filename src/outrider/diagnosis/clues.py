@@ -22,7 +22,7 @@ class Speaker:
     steps: int = 0  # lines of progress so far
     chatter: int = 0  # other lines that say nothing of a failure
     recovered: int = -1  # the position of its latest recovery
-    chain: int = 0  # shared by the lines of one exception, its causes and its details
+    chain: object = None  # shared by the lines of one exception, its causes and its details
     chain_open: bool = False
     in_traceback: bool = False
     frame_column: int | None = None
@@ -34,6 +34,49 @@ class Speaker:
     previous: str = ""
     latest: "Clue | None" = None
 
+    def is_scaffolding(self, text: str) -> bool:
+        """Whether the line is the scaffolding of a traceback: its heading, a frame, or a frame's source."""
+        if frame := shapes.FRAME.search(text):
+            self.frame_column = frame.start()
+            return True
+        # Source stands further right than its frame, whatever prefix the two share.
+        if self.frame_column is not None and text.startswith("  ", self.frame_column):
+            return True
+        self.frame_column = None
+        if shapes.CHAIN_LINK.search(text):
+            self.in_traceback, self.asserting = True, False
+        elif shapes.TRACEBACK.search(text):
+            if not self.in_traceback:
+                self.begin_chain()
+                self.aside = bool(shapes.ASIDE.match(self.previous))
+                self.warned = bool(shapes.THREAD.match(self.previous)) or shapes.announces_retry(self.previous)
+            self.in_traceback = True
+            return text.endswith("last):")
+        else:
+            return False
+        return True
+
+    def follow_chain(self, text: str) -> None:
+        detail = (self.suite.continued or shapes.DETAIL.match(text)) and (
+            self.asserting or not shapes.ASSERTION.match(text)
+        )
+        if not self.in_traceback and not (self.chain_open and detail):
+            self.begin_chain()
+        self.chain_open = self.chain_open or self.in_traceback or bool(shapes.EXCEPTION.match(text))
+        self.in_traceback = False
+
+    def begin_chain(self) -> None:
+        self.chain = object()
+        self.chain_open = self.aside = self.warned = self.asserting = False
+
+    def remark(self, text: str) -> None:
+        """Count a line as chatter, unless it says "retrying", and so speaks of the error just before it."""
+        clue = self.latest
+        if not shapes.announces_retry(text):
+            self.chatter += not (self.chain_open or self.in_advice or text[0].isspace())
+        elif clue and clue.signature.verdict != "user" and self.chatter - clue.chatter <= 2:
+            clue.soft, clue.raised = True, False
+
 
 @dataclass
 class Clue:
@@ -42,12 +85,13 @@ class Clue:
     text: str  # the whole line
     line: int
     position: int  # orders the clues, also within one line
-    chain: int
     soft: bool  # reported by a program that meant to go on
-    raised: bool
-    steps: int
-    all_steps: int
-    chatter: int
+    all_steps: int  # the progress of all speakers until then
+
+    def __post_init__(self) -> None:
+        """Keep where its speaker stood at the time."""
+        self.chain, self.raised = self.speaker.chain, self.speaker.chain_open
+        self.steps, self.chatter = self.speaker.steps, self.speaker.chatter
 
     @property
     def kind(self) -> Kind:
@@ -94,20 +138,19 @@ class Collector:
         test = speaker.suite.test
         text = speaker.suite.read(body)
         if speaker.suite.test != test:
-            self._begin_chain(speaker)
-        if not text or self._is_traceback(speaker, text):
+            speaker.begin_chain()
+        if not text or speaker.is_scaffolding(text):
             if ".py" in body or "raise " in body:
                 speaker.frames.append(body[:_LONG_LINE])
             return
         if len(text) > _LONG_LINE and not shapes.EXCEPTION.match(text):
             text = self._focus(text)
-        self._follow_chain(speaker, text)
-        if signature := self._match(speaker, text, line):
+        speaker.follow_chain(text)
+        signature = self._match(speaker, text, line)
+        if signature is None or signature.kind == "remark" or shapes.announces_retry(text):
+            speaker.remark(text)
+        if signature:
             self._note(source, signature, number, line, text)
-        elif shapes.announces_retry(text):
-            self._soften_latest(speaker)
-        elif not speaker.chain_open and not speaker.in_advice and not text[0].isspace():
-            speaker.chatter += 1
         speaker.previous = text
         speaker.frames.clear()
 
@@ -117,41 +160,6 @@ class Collector:
             if signature := book.first_match(text):
                 return shapes.message_at(text, book.position(signature, text))
         return text[:_LONG_LINE]
-
-    def _is_traceback(self, speaker: Speaker, text: str) -> bool:
-        """Whether the line is the scaffolding of a traceback: its heading, a frame, or a frame's source."""
-        if frame := shapes.FRAME.search(text):
-            speaker.frame_column = frame.start()
-            return True
-        # Source stands further right than its frame, whatever prefix the two share.
-        if speaker.frame_column is not None and text.startswith("  ", speaker.frame_column):
-            return True
-        speaker.frame_column = None
-        if shapes.CHAIN_LINK.search(text):
-            speaker.in_traceback, speaker.asserting = True, False
-        elif shapes.TRACEBACK.search(text):
-            if not speaker.in_traceback:
-                self._begin_chain(speaker)
-                speaker.aside = bool(shapes.ASIDE.match(speaker.previous))
-                speaker.warned = bool(shapes.THREAD.match(speaker.previous)) or shapes.announces_retry(speaker.previous)
-            speaker.in_traceback = True
-            return text.endswith("last):")
-        else:
-            return False
-        return True
-
-    def _follow_chain(self, speaker: Speaker, text: str) -> None:
-        detail = (speaker.suite.continued or shapes.DETAIL.match(text)) and (
-            speaker.asserting or not shapes.ASSERTION.match(text)
-        )
-        if not speaker.in_traceback and not (speaker.chain_open and detail):
-            self._begin_chain(speaker)
-        speaker.chain_open = speaker.chain_open or speaker.in_traceback or bool(shapes.EXCEPTION.match(text))
-        speaker.in_traceback = False
-
-    def _begin_chain(self, speaker: Speaker) -> None:
-        speaker.chain = next(self._counter)
-        speaker.chain_open = speaker.aside = speaker.warned = speaker.asserting = False
 
     def _match(self, speaker: Speaker, text: str, line: str) -> Signature | None:
         if self._theirs:
@@ -181,16 +189,10 @@ class Collector:
         elif signature.kind == "recovery":
             speaker.recovered = position
         elif signature.kind != "noise" and (scope := self._scope(source, text)):
-            if signature.kind == "remark":
-                if shapes.announces_retry(text):
-                    self._soften_latest(speaker)
-                elif not speaker.chain_open:
-                    speaker.chatter += 1
-            soft = _is_soft(speaker, signature, text)
-            moment = speaker.steps, self.all_steps, speaker.chatter
-            clue = Clue(signature, speaker, line, number, position, speaker.chain, soft, speaker.chain_open, *moment)
+            clue = Clue(signature, speaker, line, number, position, _is_soft(speaker, signature, text), self.all_steps)
             scope.add(clue)
-            speaker.latest = speaker.latest if signature.kind == "remark" else clue
+            if signature.kind != "remark":
+                speaker.latest = clue
 
     def _scope(self, source: str, text: str) -> Scope | None:
         suite = self._speakers[source].suite
@@ -202,12 +204,6 @@ class Collector:
         if suite.part == "summary" and text.endswith("...") and not text.lower().startswith("assert"):
             return self.general
         return self.tests[source, suite.test]
-
-    def _soften_latest(self, speaker: Speaker) -> None:
-        """A line such as "retrying in 5 s" speaks of the error just before it."""
-        clue = speaker.latest
-        if clue and clue.signature.verdict != "user" and speaker.chatter - clue.chatter <= 2:
-            clue.soft, clue.raised = True, False
 
 
 def _is_soft(speaker: Speaker, signature: Signature, text: str) -> bool:

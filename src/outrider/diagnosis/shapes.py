@@ -58,7 +58,7 @@ _RETRYING = re.compile(_RETRY, re.VERBOSE | re.IGNORECASE)
 
 _SOFT = re.compile(
     r"""
-      (?-i:(?<!NCCL\ )\bWARN(?:ING)?\b | \b(?:INFO|DEBUG)\b | [a-z]Warning: | ^\[?[WI]\d{3,4}\ | ^\[[WI]\ | ^W:\ )
+      (?-i:(?<!=)\b(?:(?<!NCCL\ )WARN|WARNING|INFO|DEBUG)\b | [a-z]Warning: | ^\[?[WI]\d{3,4}\ | ^\[[WI]\ | ^W:\ )
     | \bwarn(?:ing)?[:\]] | \blevel"?[=:]\ ?"?(?:warn|info|debug)
     | \b(?:non-?fatal|ignor(?:ed|ing)|harmless|continuing|falling\ back|skipping|optional|best.effort)\b
     | \b(?:simulat(?:ed|ing)|inject(?:ed|ing)|mock(?:ed)?|fake|as\ expected|expected\ (?:error|failure))\b

@@ -93,7 +93,7 @@ def _fault_stands(fault: Clue, errors: Sequence[Clue], all_steps: int) -> bool:
     if not fault.soft or fault.raised:
         return True
     # A warning counts only where it is the last word, or where the program then gives up.
-    gave_up = any(error.kind == "vague" and _is_near(fault, error) for error in errors)
+    gave_up = any(error.kind == "vague" and not error.soft and _is_near(fault, error) for error in errors)
     return gave_up or fault.speaker.chatter == fault.chatter
 
 
