@@ -123,7 +123,7 @@ def test_each_way_to_fail_is_told_by_its_own_cause(namespace, start, tmp_path):
         no-account = { command = "true", kubernetes.pod.serviceAccountName = "none" }
         no-command = { command = ["nonesuch"], bare = true }
         typo = { command = "true", kubernetes.pod.tolerationz = [] }
-        rejected = { command = "true", gpus = 1, retries = 0, kubernetes.pod.nodeName = "node1" }
+        rejected = { command = "true", cpus = 9999, retries = 0, kubernetes.pod.nodeName = "node1" }
         too-wide = { command = "touch /shared/ran", nodes = 3, queue_timeout = "8s" }
 
         [jobs.no-volume]
@@ -152,7 +152,7 @@ def test_each_way_to_fail_is_told_by_its_own_cause(namespace, start, tmp_path):
         "no-account": ("user", 'serviceaccount "none" not found'),
         "no-command": ("user", "nonesuch"),
         "no-volume": ("user", 'configmap "none" not found'),
-        "rejected": ("infra", "OutOfnvidia.com/gpu"),
+        "rejected": ("infra", "OutOfcpu"),
     }
     for name, (verdict, evidence) in expected.items():
         (attempt,) = jobs[name]["attempts"]
@@ -212,7 +212,8 @@ for number in range(3000):
     finish(runner, 0)
     relay.close()
 
-    assert [line.split()[0] for line in log_of(run, "rotated").splitlines()] == [*map(str, range(1, 100_001)), "after"]
+    rotated = [line.split()[0] for line in log_of(run, "rotated").splitlines() if not line.startswith("outrider:")]
+    assert rotated == [*map(str, range(1, 100_001)), "after"]
 
     assert log_of(run, "chatty").splitlines() == [f"{n} {'x' * (10 if n % 500 else 40_000)}" for n in range(3000)]
     assert log_of(run, "bare") == "no newline\n" * 2

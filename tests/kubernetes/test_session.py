@@ -240,6 +240,16 @@ def test_no_line_is_doubled_by_a_reconnect_or_a_new_owner(server, driver):
     assert driver.log == "a\nsame\nsame\nsame\nb\nc\n"
 
 
+def test_a_stream_that_goes_quiet_after_a_flood_is_opened_again(server, driver, monkeypatch):
+    monkeypatch.setattr(logs, "_QUIET_AFTER_FLOOD", 0.05)
+    driver.submit()
+    server.write_log(POD, line(1, "x" * 1_100_000) + line(2, "before"))
+    server.put("pods", running())
+    driver.until(lambda: driver.log.endswith("before\n"))
+    server.logs[POD] = line(3, "after")  # rotated, and the open stream knows nothing of it
+    driver.until(lambda: driver.log.endswith("after\n"))
+
+
 def test_a_deleted_pods_last_lines_come_by_the_stream_that_is_open(server, driver):
     driver.submit(bare=True)
     server.write_log(POD, line(1, "working"))

@@ -25,6 +25,7 @@ _STAMP = re.compile(rb"\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:\d\d) ")
 _MEBIBYTE = 1 << 20
 
 _QUIET = 120.0  # after which a stream may be dead without our knowing
+_QUIET_AFTER_FLOOD = 10.0
 _QUIET_AT_END = 5.0
 _REPLY_WAIT = 30.0
 _LAST_READS = 6
@@ -103,6 +104,7 @@ class Reading:
         self._overlapped = False
         self._rest = b""
         self.began = False
+        self.new_bytes = 0
 
     def feed(self, chunk: bytes) -> None:
         *lines, rest = (self._rest + chunk).split(b"\n")
@@ -136,6 +138,7 @@ class Reading:
             self._hear(message)
         if self._repeats and self._is_old(stamp):
             return
+        self.new_bytes += len(line)
         mark = self._mark
         mark.stamp, mark.count = stamp, mark.count + 1 if stamp == mark.stamp else 1
         if output or message is None:
@@ -147,7 +150,7 @@ class Reading:
         elif _instant(stamp) > _instant(self._mark.stamp):
             self._repeats = 0
             if not self._overlapped:
-                self._book.note("output may be missing here: the node rotated the log while nobody was reading it")
+                self._book.note("output may be missing here: the node rotated the log between two readings")
             return False
         self._overlapped = True
         return True
@@ -218,15 +221,19 @@ class Follower:
                         self._reading = reading
                     if self._heard_exit:
                         break
-                    self._wait_for_more(
-                        _REPLY_WAIT if not follow else _QUIET_AT_END if self._ended.is_set() else _QUIET
-                    )
+                    self._wait_for_more(self._patience(reading) if follow else _REPLY_WAIT)
         except (InfraError, TimeoutError) as error:
             log.debug("reading the log of %s: %r", self._pod.name, error)
             return error if isinstance(error, InfraError) else InfraError("the node did not answer")
         finally:
             self._limit = None
         return None
+
+    def _patience(self, reading: Reading) -> float:
+        if self._ended.is_set():
+            return _QUIET_AT_END
+        # A kubelet that is still sending the old file when it rotates the log never turns to the new one.
+        return _QUIET_AFTER_FLOOD if reading.new_bytes > _MEBIBYTE else _QUIET
 
     def _wait_for_more(self, seconds: float) -> None:
         if self._limit and not self._limit.expired():
