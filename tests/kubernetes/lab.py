@@ -17,7 +17,6 @@ import yaml
 from tests.support import ROOT, wait_until
 
 IMAGE = "localhost/python:lab"
-NODES = ("node1", "node2")
 
 
 def documented_role():
@@ -32,6 +31,7 @@ class Namespace:
         self.volume.mkdir()
         self._admin = os.environ["KUBECONFIG"]
         self.server = yaml.safe_load(Path(self._admin).read_text())["clusters"][0]["cluster"]
+        self.kubectl("wait", "--for=condition=Ready", "nodes", "--all", "--timeout=100s")
         self._set_up()
         self._token = self.kubectl("create", "token", "runner").strip()
         self.kubeconfig = self.write_kubeconfig("kubeconfig", self.server)

@@ -307,10 +307,10 @@ class TestPoolStore(StoreContract):
 
 @on_cluster
 def test_a_pod_cut_off_with_its_node_has_stopped_before_the_next_attempt_starts(namespace, start, tmp_path):
-    """Last, since the node takes a while to come back."""
+    """Last, since any test after it has to wait for the node to come back."""
     runner = start("""
         orphan_grace = "5s"
-        lease_margin = "10s"
+        lease_margin = "7s"
         [jobs.job]
         command = '''
         echo "$OUTRIDER_ATTEMPT $OUTRIDER_NODE" >> /shared/writes
@@ -326,7 +326,6 @@ def test_a_pod_cut_off_with_its_node_has_stopped_before_the_next_attempt_starts(
         assert namespace.leftovers() == []
     finally:
         switch_node(node[-1], "join")
-        namespace.kubectl("wait", "--for=condition=Ready", f"node/{node}", "--timeout=100s")
 
     lost, retry = results(tmp_path / "run")["job"]["attempts"]
     assert (lost["verdict"], lost["cause"], lost["nodes"]) == ("infra", "node-failure", [node])
