@@ -1,0 +1,1 @@
+"""Outrider beside the floor and its peers. docs/benchmarks.md gives the method."""

@@ -1,0 +1,1 @@
+"""Each part takes a `Bench` and returns Markdown."""

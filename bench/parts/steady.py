@@ -1,0 +1,115 @@
+"""What watching many running jobs costs Slurm and the login node."""
+
+import shlex
+import shutil
+import time
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from bench import lab
+from bench.context import Bench
+from bench.processes import BenchError, Command, Process, note, wait_until
+from bench.tables import Row, Target, number, targets_table
+from bench.tools import Batch, Outrider, ReFrame, Submitit, Tool
+
+_COMMANDS = ("sacct", "sacctmgr", "sbatch", "scancel", "scontrol", "sinfo", "squeue", "srun")
+_WORK = "sleep 3000"
+_SETTLE = 60  # seconds, in which each tool slows down to its long-term pace
+_WINDOW = 120
+
+
+@dataclass(frozen=True)
+class Load:
+    calls: Counter[str]
+    cpu_seconds: float
+    seconds: float
+
+    @property
+    def calls_a_minute(self) -> float:
+        return 60 * self.calls.total() / self.seconds
+
+    @property
+    def percent_of_core(self) -> float:
+        return 100 * self.cpu_seconds / self.seconds
+
+    def pace(self) -> str:
+        calls = ", ".join(f"{count} `{name}`" for name, count in self.calls.most_common())
+        return f"{number(self.calls_a_minute)} a minute ({calls or 'none'})"
+
+    def share(self) -> str:
+        return f"{self.percent_of_core:.2f}%"
+
+
+def watch(bench: Bench) -> str:
+    batch, window = Batch(_WORK, bench.size(1000)), bench.size(_WINDOW, least=10)
+    # The peers ask only about their own ids, so they can share a window. Outrider lists all of the user's jobs.
+    # submitit's jobs sleep before they start its Python, which a thousand times over would fill the memory.
+    peers = [Submitit(bench, f"--setup=exec {_WORK}"), ReFrame(bench)]
+    (ours,) = _measure(bench, [Outrider(bench, "--cluster=slurm")], batch, window).values()
+    theirs = _measure(bench, peers, batch, window)
+    rows = [
+        Row(
+            f"{batch.count:,} running jobs: Slurm commands",
+            ours.pace(),
+            "<br>".join(f"{name}: {load.pace()}" for name, load in theirs.items()),
+            Target(ours.calls_a_minute, "at most", 2, "a minute"),
+        ),
+        Row(
+            f"{batch.count:,} running jobs: the runner's CPU",
+            ours.share(),
+            "<br>".join(f"{name}: {load.share()}" for name, load in theirs.items()),
+            Target(ours.percent_of_core, "under", 1, "% of a core"),
+        ),
+    ]
+    setting = f"{lab.version()}; {window} s on {lab.nodes_for(batch.count)} nodes."
+    return f"{targets_table(rows, judged=bench.full_size)}\n\n{setting}"
+
+
+def _measure(bench: Bench, tools: Sequence[Tool], batch: Batch, window: int) -> dict[str, Load]:
+    total = batch.count * len(tools)
+    commands = {tool.name: _counted(tool.command(batch, bench.folder())) for tool in tools}
+    with lab.cluster(lab.nodes_for(total)), ExitStack() as stack:
+        runners = {name: stack.enter_context(Process(command)) for name, command in commands.items()}
+
+        def running() -> set[str]:
+            for name, runner in runners.items():
+                if not runner.alive:
+                    raise BenchError(f"{name} ended early; see {commands[name].output}")
+            return set(lab.jobs("RUNNING"))
+
+        wait_until(lambda: len(running()) == total, f"{total} running jobs", every=2)
+        note(f"{' and '.join(runners)}: {total} jobs are running")
+        time.sleep(bench.size(_SETTLE))
+        jobs = running()
+        before = {name: (_calls(commands[name]), runner.cpu_seconds()) for name, runner in runners.items()}
+        time.sleep(window)
+        if len(jobs) != total or running() != jobs:
+            raise BenchError("jobs ended meanwhile, so that was no steady state")
+        return {
+            name: Load(_calls(commands[name]) - calls, runners[name].cpu_seconds() - cpu, window)
+            for name, (calls, cpu) in before.items()
+        }
+
+
+def _counted(command: Command) -> Command:
+    """Put a script that counts its calls ahead of each of Slurm's commands."""
+    wrappers = command.folder / "wrappers"
+    wrappers.mkdir()
+    for name in _COMMANDS:
+        tally, real = shlex.quote(str(_tally(command))), shlex.quote(shutil.which(name) or "false")
+        (wrappers / name).write_text(f'#!/bin/sh\necho {name} >>{tally}\nexec {real} "$@"\n')
+        (wrappers / name).chmod(0o755)
+    return replace(command, environ={**command.environ, "PATH": f"{wrappers}:{command.environ['PATH']}"})
+
+
+def _calls(command: Command) -> Counter[str]:
+    if not _tally(command).exists():
+        raise BenchError(f"not even an sbatch went through the counting scripts in {command.folder}")
+    return Counter(_tally(command).read_text().split())
+
+
+def _tally(command: Command) -> Path:
+    return command.folder / "calls"
