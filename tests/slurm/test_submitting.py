@@ -112,14 +112,29 @@ def test_an_id_with_a_cluster_name_is_followed_there_also_after_a_resume(driver)
     assert all("--clusters=far" in call for call in driver.slurm.calls[1:])
 
 
-def test_a_cluster_name_that_slurm_does_not_know_is_only_a_label(driver):
-    unknown = Reply(1, errors="squeue: error: No cluster 'far' known by database.\n")
-    driver.slurm.faults["sbatch"] = submits_but_says(Reply(0, "101;far\n"))
-    driver.slurm.faults["squeue"] = lambda real: unknown if "--clusters=far" in driver.slurm.calls[-1] else real()
+@pytest.mark.parametrize(
+    ("complaint", "name", "storage", "local"),
+    [
+        ("No cluster 'far' known by database.", "lab", "slurmdbd", True),
+        ("Problem talking to database", "lab", "none", True),
+        ("Problem talking to database", "far", "slurmdbd", True),
+        ("Problem talking to database", "lab", "slurmdbd", False),
+    ],
+)
+def test_a_cluster_name_that_cannot_be_looked_up(driver, complaint, name, storage, local):
+    last = "'far' can't be reached now, or it is an invalid entry for --cluster."
+    unknown = Reply(1, errors=f"squeue: error: {complaint}\nsqueue: error: {last}\n")
+    driver.slurm.faults.update(
+        sbatch=submits_but_says(Reply(0, "101;far\n")),
+        squeue=lambda real: unknown if "--clusters=far" in driver.slurm.calls[-1] else real(),
+        scontrol=Reply(
+            0, f"AccountingStorageType   = accounting_storage/{storage}\nClusterName             = {name}\n"
+        ),
+    )
     driver.submit(driver.attempts())[0].run()
     driver.wait(1)
 
-    assert driver.told(Gone)
+    assert bool(driver.told(Gone)) == local
 
 
 @pytest.mark.parametrize("reply", [SUBMIT_TIMED_OUT, Reply(None), Reply(1, errors="wrapper: oops\n"), Reply(-9)])

@@ -21,7 +21,6 @@ _MOST_IDS = 5000  # in one argument, which Linux limits to 128 kB
 _NO_ACCOUNTING = re.compile(
     r"accounting storage is disabled|not running a supported accounting|command not found", re.I
 )
-_NO_SUCH_CLUSTER = re.compile(r"no cluster .* known|accounting storage is disabled|supported accounting", re.I)
 _ALREADY_OVER = re.compile(r"invalid job id|already (completing or completed|finished)", re.I)
 
 
@@ -114,11 +113,21 @@ class Slurm:
         log.debug(
             "%.300s: status %s, %d bytes, %.300r", shlex.join(arguments), reply.status, len(reply.output), reply.errors
         )
-        if cluster and routed and reply.status != 0 and _NO_SUCH_CLUSTER.search(reply.errors):
-            # Slurm cannot have sent a job there, so the name was only a label on the local cluster's id.
+        if cluster and routed and reply.status and await self._is_only_a_label(cluster, reply):
             self._unroutable.add(cluster)
             return await self.call(command, options, None, timeout)
         return reply
+
+    async def _is_only_a_label(self, cluster: str, refusal: Reply) -> bool:
+        """Whether a name that `--clusters` failed to look up can only mean the local cluster."""
+        if re.search(r"No cluster .* known", refusal.errors):
+            return True
+        if "invalid entry for --cluster" not in refusal.errors:
+            return False
+        # The words are the same whether the database is down, when the job may be anywhere, or there is none.
+        config = (await self.call("scontrol", ["show", "config"])).output
+        local = rf"^(ClusterName *= {re.escape(cluster)}|AccountingStorageType *= (\S*/none|\(null\))) *$"
+        return bool(re.search(local, config, re.MULTILINE))
 
 
 def failure(command: str, reply: Reply) -> InfraError:
