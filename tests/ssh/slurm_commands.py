@@ -40,23 +40,34 @@ def sbatch(options, _):
     print(job)
 
 
-def squeue(*_):
+def squeue(options, _):
+    columns = [column.partition(":")[0] for column in options.get("Format", "State").split(",")]
     for record in sorted(QUEUE.glob("*.json")):
         job, task, node, _, name, comment = json.loads(record.read_text())
         state, status = "RUNNING", 0
         with suppress(FileNotFoundError):
             status = int(Path(f"{record}.status").read_text())
             state = "CANCELLED" if Path(f"{record}.cancelled").exists() else "FAILED" if status else "COMPLETED"
-        task = "N/A" if task is None else task
-        print(job, task, state, "None", node, status << 8, "N/A", 0, 0, name, comment, "", sep="|~|")
+        row = {"ArrayJobID": job, "State": state, "Reason": "None", "NodeList": node, "exit_code": status << 8}
+        row.update(Name=name, Comment=comment, Partition="normal", **({} if task is None else {"ArrayTaskID": task}))
+        print(*(row.get(column, "N/A") for column in columns), "", sep="|~|")
 
 
 def scancel(_, words):
     for job in {word.partition("_")[0] for word in words}:  # the whole array, which is all that the tests ask for
         for record in [*QUEUE.glob(f"{job}.json"), *QUEUE.glob(f"{job}_*.json")]:
             Path(f"{record}.cancelled").touch()
-            with suppress(ProcessLookupError):
-                os.killpg(json.loads(record.read_text())[3], signal.SIGTERM)
+            _terminate(json.loads(record.read_text())[3])
+
+
+def _terminate(pid):
+    """With all its descendants, as Slurm does."""
+    parents = subprocess.run(["ps", "-eo", "pid=,ppid="], capture_output=True, check=True).stdout.splitlines()
+    family = [pid]
+    for member in family:
+        family += [child for child, parent in (map(int, line.split()) for line in parents) if parent == member]
+        with suppress(ProcessLookupError):
+            os.kill(member, signal.SIGTERM)
 
 
 def sinfo(*_):

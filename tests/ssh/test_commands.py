@@ -7,6 +7,7 @@ import pytest
 
 import outrider as api
 from outrider.backends.slurm.ssh.connection import Connection
+from tests.ssh.login_node import HANG_UP
 from tests.support import outrider, results, wait_until
 
 pytestmark = pytest.mark.system
@@ -29,7 +30,8 @@ def test_doctor_checks_the_login_and_the_folder_on_the_cluster(project, node):
     assert "Connection refused" in outrider("doctor", "--cluster", "far", status=1).stdout
 
 
-def test_each_asks_the_cluster_for_its_nodes(project, node):
+def test_each_asks_the_cluster_for_its_nodes_though_the_connection_drops(project, node):
+    node.wrap("sinfo", f'if mkdir ~/once 2>/dev/null; then {HANG_UP}; fi; exec "$real" "$@"')
     project.write('[jobs.check]\ncommand = "true"\neach = "node"')
 
     project.run()

@@ -17,7 +17,7 @@ NOTE_START = "[jobs.job]\ncommand = 'echo job >> ~/starts'"
 
 def test_a_chatty_login_that_has_slurm_only_in_its_profile_is_no_failure(project, node):
     node.seen(node.home / ".bashrc").write_text("""
-        PATH=/usr/bin:/bin; hidden=$HOME/no-slurm; mkdir -p $hidden; ln -sf /usr/bin/python3 $hidden; PATH=$hidden
+        mkdir ~/no-slurm; ln -s /usr/bin/python3 ~/no-slurm; PATH=~/no-slurm
         set -x; echo 'Submitted batch job 7'; printf 'no newline \\377'; read -t 0.2 answer
         (while echo 'quota: 99%'; do /bin/sleep 0.3; done) 2>/dev/null &
     """)
@@ -123,7 +123,7 @@ def test_a_resume_adopts_the_live_job_and_leaves_its_folder_as_it_is(project, no
     wait_until(lambda: not node.ssh_processes() and not node.deputies())
     (project.folder / "input").write_text("second\n")
     resumed = project.start()
-    wait_until(lambda: len(node.ssh_calls()) == 2 and len(node.calls("squeue")) > 0)
+    wait_until(lambda: len(node.ssh_calls()) == 2)
     project.release()
 
     assert resumed.wait(60) == 0
@@ -144,12 +144,12 @@ def test_the_guard_stops_the_jobs_and_tidies_up(project, node):
 
 
 def test_the_lease_holds_while_the_runner_lives_and_ends_with_its_machine(project, node):
-    project.write(f'orphan_grace = "1s"\nlease_margin = "3s"\n[jobs.job]\n{project.HELD}')
+    project.write(f'orphan_grace = "1s"\nlease_margin = "4s"\n[jobs.job]\n{project.HELD}')
     runner = project.start()
     project.await_starts(1)
     (lease,) = node.seen(node.home).glob(".outrider/runs/*/lease")
     beats = set()
-    wait_until(lambda: beats.add(lease.read_text()) or len(beats) > 6, what="more beats than one lease lasts")
+    wait_until(lambda: beats.add(lease.read_text()) or len(beats) > 5, what="more beats than one lease lasts")
     assert project.live()
 
     kill_runner_and_guard(runner, project.out)

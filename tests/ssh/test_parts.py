@@ -191,3 +191,16 @@ def test_tidying_deletes_nothing_through_a_link(tmp_path):
 
     assert files.remove_clutter(str(tmp_path / "run"), str(tmp_path / "run"))
     assert sorted(os.listdir(tmp_path / "data")) == ["__pycache__", "file"]
+
+
+def test_shipping_again_writes_nothing_through_a_link(tmp_path):
+    for name in ("scenario", "data"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "data/file").write_text("precious")
+    (tmp_path / "scenario/data").symlink_to(tmp_path / "data")
+    (tmp_path / "scenario/file").symlink_to(tmp_path / "data/file")
+
+    files.receive(str(tmp_path / "scenario"), ["data"], [(name, 0, b"new", 0o644, 0) for name in ("data/file", "file")])
+
+    assert (tmp_path / "data/file").read_text() == "precious"
+    assert (tmp_path / "scenario/data/file").read_text() == "new"

@@ -109,7 +109,10 @@ async def _on_a_node(slurm: Slurm, cluster: Cluster, job: Job, environ: Mapping[
     with scratch as name:
         folder = Path(name)
         share = slurm.site.share(RunContext(os.urandom(5).hex(), folder, here, None), folder / "inbox")
-        await share.write({folder / "marker": b""})
+        try:
+            await share.write({folder / "marker": b""})
+        except InfraError as error:
+            return [Checkup("run folder", "problem", str(error), slurm.site.folder_advice)]
         python = options.setting(job, "python") or "python3"
         probe = _probe(python, share.path(folder / "marker"), cluster.storage)
         reply = await slurm.call("srun", [*_probe_flags(job, environ), "/bin/sh", "-c", probe], timeout=_TIMEOUT)

@@ -15,6 +15,8 @@ log = logging.getLogger("outrider.ssh")
 
 PIECE = 2 << 20  # of files, in one call
 TIMEOUT = 120.0  # lets a piece through at 20 kB/s; ssh notices a dead link sooner
+# Where SSH_CLIENT is set, bash takes itself for a login's shell and reads ~/.bashrc, so every job would.
+_DROPPED = (*SETTING_PREFIXES, "SSH_CLIENT", "SSH2_CLIENT", "SSH_CONNECTION")
 _FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 15.0
 _PAUSE_WHEN_REFUSED = 60.0  # sites ban an address that keeps failing to log in
@@ -51,20 +53,20 @@ class Line:
         log.debug("connecting to %s", self.settings.host)
         connection = await Connection.open(self.settings, self._environ)
         try:
-            self.home = await connection.call("greet", {"dropped": SETTING_PREFIXES, "kept": KEPT_SETTINGS}, TIMEOUT)
+            self.home = await connection.call("greet", {"dropped": _DROPPED, "kept": KEPT_SETTINGS}, TIMEOUT)
         except BaseException:
             await connection.close()
             raise
         return connection
 
-    async def call(self, name: str, /, **arguments: Any) -> Any:
+    async def call(self, name: str, patience: float = TIMEOUT, /, **arguments: Any) -> Any:
         """For a function of the deputy's that is safe to repeat, as it is if the connection drops."""
         connection = await self.connect()
         try:
-            return await connection.call(name, arguments, TIMEOUT)
+            return await connection.call(name, arguments, patience)
         except CutOffError as error:
             log.info("%s; connecting again", error)
-        return await (await self.connect()).call(name, arguments, TIMEOUT)
+        return await (await self.connect()).call(name, arguments, patience)
 
     async def close(self) -> None:
         connection, self._connection = self._connection, None

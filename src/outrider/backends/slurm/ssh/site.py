@@ -14,6 +14,8 @@ from outrider.model.backend import Checkup, RunContext
 from outrider.model.errors import InfraError
 from outrider.model.plan import Cluster
 
+_SAFE_TO_REPEAT = ("squeue", "sacct", "sinfo", "scancel", "scontrol")
+
 
 class SshSite(Site):
     commands_advice = "put Slurm on the PATH in your shell's start-up file on the login node"
@@ -32,7 +34,6 @@ class SshSite(Site):
         variables: Mapping[str, str] | None = None,
         cwd: str | None = None,
     ) -> Reply:
-        connection = await self._line.connect()
         request = {
             "arguments": list(arguments),
             "timeout": timeout,
@@ -40,10 +41,14 @@ class SshSite(Site):
             "variables": dict(variables or {}),
             "cwd": cwd,
         }
-        try:
-            status, output, errors = await connection.call("run", request, timeout + TIMEOUT)
-        except InfraError as error:  # whatever went wrong, the command may have started
-            return Reply(None, errors=str(error))
+        if arguments[0] in _SAFE_TO_REPEAT:
+            status, output, errors = await self._line.call("run", timeout + TIMEOUT, **request)
+        else:
+            connection = await self._line.connect()
+            try:
+                status, output, errors = await connection.call("run", request, timeout + TIMEOUT)
+            except InfraError as error:  # whatever went wrong, the command may have started
+                return Reply(None, errors=str(error))
         return Reply(status, output.decode(errors="replace"), errors.decode(errors="replace"))
 
     def share(self, run: RunContext, inbox: Path) -> Share:

@@ -41,8 +41,11 @@ def write(files: Mapping[str, bytes], links: Mapping[str, str]) -> None:
 
 def receive(root: str, folders: Sequence[str], pieces: Sequence[tuple[str, int, bytes, int, int]]) -> None:
     """Each piece is a name, an offset, the data, and the file's mode and time."""
-    for name in ("", *folders):
-        os.makedirs(os.path.join(root, name), exist_ok=True)
+    os.makedirs(root, exist_ok=True)
+    for path in (os.path.join(root, name) for name in folders):
+        if os.path.islink(path) or os.path.isfile(path):  # left by a job; nothing may be written through it
+            os.unlink(path)
+        os.makedirs(path, exist_ok=True)
     for name, offset, data, mode, modified in pieces:
         path = os.path.join(root, name)
         if offset == 0:
