@@ -70,6 +70,7 @@ def test_jobs_that_end_while_the_login_node_is_down_pass_with_whole_logs(project
     ("fault", "advice"),
     [
         ("unknown host", "known_hosts"),
+        ("unknown jump host", "known_hosts"),
         ("changed host key", "known_hosts"),
         ("password needed", "ssh-agent"),
         ("no python", "`slurm.python`"),
@@ -79,6 +80,8 @@ def test_a_login_that_needs_a_person_is_refused_at_once_without_a_prompt(project
     known_hosts = node.folder / "known_hosts"
     if fault == "unknown host":
         known_hosts.write_text("")
+    elif fault == "unknown jump host":
+        node.add_to_ssh_config("Host login\nProxyJump hop\nHost hop\nUserKnownHostsFile /dev/null\nHost *")
     elif fault == "changed host key":
         known_hosts.write_text(f"{known_hosts.read_text().split()[0]} {(node.folder / 'client_key.pub').read_text()}")
     elif fault == "password needed":
@@ -90,11 +93,12 @@ def test_a_login_that_needs_a_person_is_refused_at_once_without_a_prompt(project
     askpass.chmod(0o755)
     monkeypatch.setenv("SSH_ASKPASS", str(askpass))
     monkeypatch.setenv("SSH_ASKPASS_REQUIRE", "force")
-    node.add_to_ssh_config("BatchMode no\nLogLevel QUIET")
+    node.add_to_ssh_config("Host login\nBatchMode no\nLogLevel QUIET\nHost *")
     project.write(NOTE_START)
 
     assert advice in project.run(status=2).stderr
-    assert (len(node.ssh_calls()), (node.folder / "asked").exists()) == (1, False)
+    assert sum(" -- login " in call for call in node.ssh_calls()) == 1
+    assert not (node.folder / "asked").exists()
 
 
 def test_a_master_that_the_user_has_opened_is_used_and_left_alone(project, node):

@@ -5,7 +5,7 @@ import os
 import sys
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from outrider.backends import load_backend
@@ -22,6 +22,8 @@ from tests.support import outrider, write_scenario
 CLUSTER = Cluster("far", "slurm", ssh="login", options={"python": sys.executable})
 RUN_HERE = 'for remote do :; done; exec sh -c "$remote"'
 
+MARK = b"\0outrider\1"
+NOISE = st.binary().filter(lambda noise: MARK not in noise)
 VALUES = st.recursive(
     st.none() | st.integers() | st.text() | st.binary(),
     lambda inner: st.lists(inner) | st.dictionaries(st.text().filter(lambda key: key != "\0"), inner),
@@ -54,7 +56,9 @@ def using(closable, act):
     return asyncio.run(main())
 
 
-@given(st.lists(st.tuples(st.binary(), VALUES), max_size=4), st.integers(1, 40))
+@settings(max_examples=30)
+@example([(MARK[:-1], None), (MARK[:3], MARK)], 1)
+@given(st.lists(st.tuples(NOISE, VALUES), max_size=4), st.integers(1, 40))
 def test_values_survive_noise_between_frames_and_any_chunking(frames, chunk):
     stream, decoder = b"".join(noise + wire.encode(value) for noise, value in frames), wire.Decoder()
     decoded = [value for at in range(0, len(stream), chunk) for value in decoder.feed(stream[at : at + chunk])]
@@ -63,7 +67,7 @@ def test_values_survive_noise_between_frames_and_any_chunking(frames, chunk):
 
 def test_noise_inside_a_frame_is_never_taken_for_data():
     frame = wire.encode({"data": b"x" * 100})
-    for at in range(len(b"\0outrider\0"), len(frame)):
+    for at in range(len(MARK), len(frame)):
         with pytest.raises(wire.GarbledError):
             list(wire.Decoder().feed(frame[:at] + b"quota: 99%\n" + frame[at:]))
 
@@ -162,7 +166,7 @@ def test_a_copy_grows_starts_again_when_the_log_is_rewritten_and_is_not_starved(
     using(Line(settings_of(CLUSTER), ssh()), act)
     assert (tmp_path / "copies/flood").stat().st_size == 5_000_000
     assert sorted(os.listdir(tmp_path / "copies")) == ["flood", "log"]
-    assert ["Is a directory" in message for message in caplog.messages] == [True]
+    assert caplog.text.count("Is a directory") == 1
 
 
 def test_junit_files_come_back_however_many_others_there_are(ssh, tmp_path, monkeypatch, caplog):

@@ -60,7 +60,7 @@ def ending_of(row: Row) -> Ending:
     if row.preempted:  # a job that exits during its grace period reads COMPLETED or FAILED
         return Ending("preempted", detail=f"Slurm preempted it (state {state})")
     if kind == "exited" and row.signal == _CANNOT_OPEN_LOG:
-        advice = "check that the nodes can write to the run folder, or choose a shared one with --out"
+        advice = "check that the nodes can write to the run folder; --out moves it, or over ssh `slurm.ssh_dir`"
         return Ending("platform-error", detail=f"Slurm could not open the job's log; {advice}", nodes=nodes[:1])
     if row.state == "FAILED" and not nodes and why_hopeless(row.reason):
         return refusal(row.reason)

@@ -25,6 +25,7 @@ LOGIN_TIMEOUT = 60.0
 _OPTIONS = (
     "BatchMode=yes",
     "ControlMaster=no",  # use a master that the user has opened, but never start one
+    "ControlPersist=no",  # or ssh discards what a jump host's ssh says
     "ConnectTimeout=20",
     "ServerAliveInterval=10",
     "ServerAliveCountMax=3",

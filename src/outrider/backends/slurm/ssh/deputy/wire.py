@@ -6,7 +6,7 @@ import json
 import zlib
 from typing import Any, Iterator
 
-_MARK = b"\0outrider\0"
+_MARK = b"\0outrider\1"  # its end is not its start, so nothing before it can complete it early
 _HEAD = len(_MARK) + 8  # the length follows twice, so that stray output in it cannot leave us waiting
 _BYTES = "\0"  # no path and no variable has this name
 
