@@ -7,11 +7,10 @@ from msgspec.structs import replace
 
 from outrider.model.backend import RunContext
 from outrider.model.errors import InputError
-from outrider.model.identity import ProcessId
+from outrider.model.identity import ProcessId, user_name
 from outrider.model.plan import Cluster, Job, Plan, Pool, Source
 from outrider.model.steps import SlotBusy, SlotGranted
 from outrider.pools.ledger import Holder, JobRef, Ticket
-from outrider.pools.member import user_name
 from outrider.pools.reclaim import SILENCE, Orphan
 from outrider.pools.store import locate
 from outrider.runner.reclaim import STRANGERS_GRACE, Reclaimer

@@ -9,8 +9,9 @@ import pytest
 
 from outrider.backends.ray import RayBackend, package
 from outrider.backends.ray.client import Client
-from outrider.backends.ray.submission import RUN_KEY, USER_KEY, user_name
+from outrider.backends.ray.submission import RUN_KEY, USER_KEY
 from outrider.model.errors import InputError
+from outrider.model.identity import user_name
 from outrider.model.plan import Cluster
 from tests.ray.dashboard import TOKEN, Dashboard
 from tests.ray.samples import RUN_ID, job_of

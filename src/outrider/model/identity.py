@@ -26,6 +26,15 @@ class ProcessId(Frozen):
         return born is not None and born in (self.born, "")
 
 
+def user_name() -> str:
+    import getpass
+
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's uid often has no name
+        return str(os.getuid())
+
+
 @functools.cache
 def _pid_space() -> str:
     try:

@@ -3,7 +3,6 @@
 A member only ever grants its own tickets. So a held ticket's owner was alive and first in line when it took it.
 """
 
-import getpass
 import logging
 import os
 import threading
@@ -16,7 +15,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from outrider.model.errors import InputError, OutriderError
-from outrider.model.identity import ProcessId
+from outrider.model.identity import ProcessId, user_name
 from outrider.pools import wording
 from outrider.pools.ledger import FORMAT, Holder, JobRef, Ledger, Record, Ticket
 from outrider.pools.reclaim import BEAT_INTERVAL, Clock, FindGone, Sweeper
@@ -277,10 +276,3 @@ class Member:
 
 def too_large(pool: str, size: int, units: int) -> str:
     return f"{units} units can never fit in pool `{pool}`, whose size is {size}; ask for fewer, or raise its size"
-
-
-def user_name() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # a container's uid often has no name
-        return str(os.getuid())

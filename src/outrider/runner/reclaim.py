@@ -11,10 +11,10 @@ from collections.abc import Iterable, Mapping
 
 from outrider.model.backend import Sighting
 from outrider.model.errors import OutriderError
+from outrider.model.identity import user_name
 from outrider.model.plan import Cluster, Frozen, Pool
 from outrider.pools.known import known_stores
 from outrider.pools.ledger import JobRef, Record, Ticket
-from outrider.pools.member import user_name
 from outrider.pools.reclaim import SILENCE, Clock, Orphan, Vigil, sort_out
 from outrider.pools.store import open_store
 from outrider.pools.wording import printable, who

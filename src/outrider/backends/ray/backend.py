@@ -7,10 +7,11 @@ from collections.abc import Mapping, Sequence
 from outrider.backends.ray.client import Client, RayJob, checked_address, for_each, last_words
 from outrider.backends.ray.options import CLUSTER_ONLY, job_options, needs_of, read_options
 from outrider.backends.ray.session import RaySession
-from outrider.backends.ray.submission import FOLDER_KEY, HOST_KEY, RUN_KEY, USER_KEY, user_name
+from outrider.backends.ray.submission import FOLDER_KEY, HOST_KEY, RUN_KEY, USER_KEY
 from outrider.model.backend import Backend, Checkup, RunContext, Session, Sighting
 from outrider.model.errors import InputError, OutriderError
 from outrider.model.facts import Ending
+from outrider.model.identity import user_name
 from outrider.model.plan import Cluster, Job
 
 _OLDEST_RAY = (2, 49)  # the first with label selectors on placement groups

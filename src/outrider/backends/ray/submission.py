@@ -1,6 +1,5 @@
 """An attempt, as the body of a request to the Jobs API."""
 
-import getpass
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +11,7 @@ from outrider.backends.ray.options import job_options, needs_of
 from outrider.backends.ray.package import SCENARIO_FOLDER
 from outrider.model.backend import Attempt, RunContext
 from outrider.model.errors import InputError
+from outrider.model.identity import user_name
 from outrider.model.plan import Cluster
 
 RUN_KEY, USER_KEY, HOST_KEY, FOLDER_KEY = "outrider_run", "outrider_user", "outrider_host", "outrider_folder"
@@ -72,10 +72,3 @@ def body_for(attempt: Attempt, run: RunContext, packed_request: str, package_uri
             FOLDER_KEY: str(run.folder),
         },
     }
-
-
-def user_name() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # a container's user may have no name
-        return str(os.getuid())

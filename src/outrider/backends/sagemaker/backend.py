@@ -20,12 +20,12 @@ from outrider.backends.sagemaker.submission import (
     HOST_VARIABLE,
     LONGEST,
     USER_VARIABLE,
-    user_name,
 )
 from outrider.backends.sagemaker.transcript import LOG_GROUP
 from outrider.model.backend import Backend, Checkup, RunContext, Session, Sighting
 from outrider.model.durations import format_duration
 from outrider.model.errors import InputError
+from outrider.model.identity import user_name
 from outrider.model.names import ATTEMPT_PREFIX, run_id_of
 from outrider.model.plan import Cluster, Job
 

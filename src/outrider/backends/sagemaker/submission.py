@@ -4,7 +4,6 @@ The API allows 256 characters per argument and 512 per variable, and shows both 
 and the environment travel in the channel, which SageMaker downloads before the container starts.
 """
 
-import getpass
 import json
 import math
 import os
@@ -18,6 +17,7 @@ from outrider.backends.common.launches import bare_arguments, launch_for
 from outrider.backends.sagemaker.options import Options, job_options
 from outrider.backends.sagemaker.storage import Storage
 from outrider.model.backend import Attempt, RunContext
+from outrider.model.identity import user_name
 from outrider.model.plan import Cluster, Job
 
 CHANNEL = "outrider"
@@ -51,13 +51,6 @@ echo "outrider: $advice"
 echo "$advice" > "$base/output/failure"
 exit 127
 """
-
-
-def user_name() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):
-        return str(os.getuid())
 
 
 def request_for(attempt: Attempt, run: RunContext, storage: Storage) -> dict[str, Any]:
