@@ -45,6 +45,12 @@ def outcome(judgement):
         (node(notice="terminated"), "node-failure", ("infra", "node-failure"), ("infra", "node-failure")),
         (node(notice="terminated"), "time-limit", ("user", "time-limit"), ("preempted", "time-limit")),
         (node(code=124, phase="workspace"), "exited", ("infra", "workspace-timeout"), ("infra", "workspace-timeout")),
+        (
+            node(code=124, phase="workspace", message="the build timed out"),
+            "exited",
+            ("unclear", "workspace-timeout"),
+            ("unclear", "workspace-timeout"),
+        ),
         (node(code=75, phase="workspace"), "exited", ("infra", "workspace-timeout"), ("infra", "workspace-timeout")),
         (node(code=2, phase="workspace"), "exited", ("user", "workspace"), ("user", "workspace")),
         (node(code=124, phase="setup"), "exited", ("user", "exit"), ("user", "exit")),

@@ -12,7 +12,7 @@ from outrider.diagnosis import blocks
 from outrider.diagnosis.logs import Finding, examine, excerpt, locate, quoted_part
 from outrider.model.errors import EXIT_INFRA
 from outrider.model.facts import NodeExit
-from outrider.model.plan import Job, Rule
+from outrider.model.plan import Job, Rule, Verdict
 from outrider.model.records import Judgement
 from outrider.model.state import AttemptState
 
@@ -25,7 +25,9 @@ def explain(job: Job, attempt: AttemptState, log: Path, rules: Sequence[Rule]) -
     failed = [record for record in attempt.exits if record.code != 0 and record.stopped is None]
     first = min(failed, key=lambda record: (record.notice is not None, not record.first), default=None)
     if first and first.phase == "workspace" and first.code in _WORKSPACE_TIMEOUTS:
-        return Judgement("infra", "workspace-timeout", "The workspace was not ready in time.", first.message)
+        # A build may hang on a mirror or may simply need longer, and only a second try can tell.
+        verdict: Verdict = "unclear" if "the build timed out" in first.message else "infra"
+        return Judgement(verdict, "workspace-timeout", "The workspace was not ready in time.", first.message)
 
     finding = _read(attempt, first, log, rules)
     stalled = next((record for record in attempt.exits if record.stopped == "stall"), None)
