@@ -44,7 +44,9 @@ class Bench:
         folder = folder or self.folder()
         environ = {name: os.environ[name] for name in _INHERITED if name in os.environ}
         path = f"{active.bin}:{os.environ['PATH']}" if active else os.environ["PATH"]
-        return Command(words, folder, {**environ, "PATH": path, "HOME": str(folder), "SHELL": "/bin/bash"})
+        return Command(
+            words, folder, {**environ, "PATH": path, "HOME": str(folder), "TMPDIR": str(folder), "SHELL": "/bin/bash"}
+        )
 
     def interleave(self, contenders: Mapping[Key, Callable[[], Figure]], times: int = 1) -> dict[Key, list[Figure]]:
         """Each round runs every contender once, and begins with another than the round before."""

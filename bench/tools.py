@@ -92,9 +92,9 @@ class ReFrame(Tool):
 
     def command(self, batch: Batch, folder: Path) -> Command:
         batch.write(folder)
-        (folder / "settings.json").write_text(json.dumps(self._settings(batch)))
+        (folder / "settings.yaml").write_text(json.dumps(self._settings(batch)))
         words: Sequence[str | Path] = [
-            *("reframe", "--config-file=settings.json", "--report-file=report.json", f"--max-retries={self._retries}"),
+            *("reframe", "--config-file=settings.yaml", "--report-file=report.json", f"--max-retries={self._retries}"),
             *("--checkpath", _PEERS / "reframe_checks.py", "--run"),
         ]
         return self._bench.command(words, folder, self._environment)

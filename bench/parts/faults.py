@@ -84,7 +84,7 @@ _FAULTS = [
     Fault("Node down", _crash_node),
     Fault("Controller down while jobs end", _outage_as_jobs_end),
     Fault("Controller frozen at the submit", _outage_at_submit),
-    Fault("NCCL errors beside assertions", _start, _MIXED),
+    Fault("NCCL errors beside assertions", _get_running, _MIXED),
 ]
 
 

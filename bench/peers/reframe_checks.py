@@ -1,4 +1,4 @@
-"""One ReFrame test for each shell command in ./commands.json."""
+"""One ReFrame test for each shell command in ~/commands.json. The benchmark gives each run a home of its own."""
 
 # ReFrame's class bodies are a language of their own, which a type checker cannot follow.
 # mypy: ignore-errors
@@ -10,14 +10,14 @@ import reframe as rfm
 import reframe.utility.sanity as sn
 from reframe.core.builtins import parameter, run_after, sanity_function
 
-COMMANDS = json.loads(Path("commands.json").read_text())
+COMMANDS = json.loads((Path.home() / "commands.json").read_text())
 
 
 @rfm.simple_test
 class Job(rfm.RunOnlyRegressionTest):
     index = parameter(range(len(COMMANDS)))
-    valid_systems = ("*",)
-    valid_prog_environs = ("*",)
+    valid_systems = ["*"]  # noqa: RUF012
+    valid_prog_environs = ["*"]  # noqa: RUF012
 
     @run_after("init")
     def choose_command(self) -> None:
