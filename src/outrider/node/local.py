@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from queue import SimpleQueue
 
 from .agent import Agent
 from .board import Board
@@ -23,9 +24,30 @@ from .serve import TICK
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
 ALIVE_INTERVAL = 2.0
+
+
+class _Threads:
+    """As many as there is work for. They are used again, since starting one costs a tenth of a short job."""
+
+    def __init__(self) -> None:
+        self._work: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._idle: list[None] = []  # an entry for each; append and pop are atomic
+
+    def run(self, work: Callable[[], None]) -> None:
+        self._work.put(work)
+        if self._idle:
+            self._idle.pop()
+        else:
+            threading.Thread(target=self._serve, daemon=True).start()
+
+    def _serve(self) -> None:
+        while True:
+            self._work.get()()
+            self._idle.append(None)
 
 
 class Host(Outbox):
@@ -35,15 +57,20 @@ class Host(Outbox):
         self._sending = threading.Lock()
         self._agents: dict[str, list[Agent]] = {}
         self._unrecorded = b""  # kept while the disk is full, since a resume goes by the events file
+        self._untold = b""
+        self._threads = _Threads()
         self.closed = False
 
     def send(self, message: dict[str, Any]) -> None:
         line = json.dumps(message).encode() + b"\n"
         with self._sending:
             self._unrecorded += line
-            self._record()
-            with suppress(OSError):
-                write_all(1, line)
+            self._untold += line
+            # The rest waits for the next tick, so that a short job wakes the runner only once.
+            if message["kind"] == "accepted":
+                self._record()  # before the job starts, or a resume could start it again
+            elif message["kind"] == "gone":
+                self._flush()
 
     def obey(self, order: dict[str, Any]) -> None:
         if "stop" in order:
@@ -61,12 +88,18 @@ class Host(Outbox):
         while self._agents or not self.closed or (self._unrecorded and os.fstat(self._events).st_nlink):
             time.sleep(TICK)
             with self._sending:
-                self._record()
+                self._flush()
             for agent in self._all_agents():
                 agent.tick()
             if self.closed and time.monotonic() - told > ALIVE_INTERVAL:  # for a runner that cannot see our pid
                 told = time.monotonic()
                 self.send({"kind": "alive"})
+
+    def _flush(self) -> None:
+        self._record()
+        untold, self._untold = self._untold, b""
+        with suppress(OSError):
+            write_all(1, untold)
 
     def _record(self) -> None:
         with suppress(OSError):
@@ -88,7 +121,7 @@ class Host(Outbox):
         for rank, node in enumerate(nodes):
             environ = self._environ if gpus is None else {**self._environ, "CUDA_VISIBLE_DEVICES": ",".join(gpus[rank])}
             agents.append(Agent(launch, Place(node=node, environ=environ, rank=rank, board=board, output=log), self))
-        threading.Thread(target=self._escort, args=(launch.name, log), daemon=True).start()
+        self._threads.run(lambda: self._escort(launch.name, log))
 
     def _escort(self, name: str, log: int) -> None:
         first, *others = self._agents[name]
