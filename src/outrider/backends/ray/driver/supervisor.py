@@ -73,7 +73,8 @@ class Supervisor:
 
     def _wait_for_nodes(self) -> list[Node]:
         needs = self._request.needs
-        selectors, reason = None, None
+        selectors: list[placement.Selector] | None = None
+        reason = ""
         while True:
             self._check_go_on()
             wanted = self._selectors() if self._survey() else selectors
