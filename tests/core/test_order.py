@@ -1,5 +1,5 @@
 from outrider.model import facts, records, steps
-from outrider.model.records import Halting, Judgement
+from outrider.model.records import Halting, Judgement, Planned
 from tests.core.bench import ECC, Bench, job
 
 BUG = Judgement("user", "assertion", "A test failed.")
@@ -138,3 +138,17 @@ def test_the_guards_stop_spends_no_retry():
     bench.resume()
 
     assert bench.submitted == ["a"]
+
+
+def test_failures_that_a_rerun_leaves_alone_do_not_count_towards_its_max_failures():
+    bench = Bench(job("left"), job("a"), job("b"), max_failures=1)
+    bench.fail("left", BUG)
+    for name in "ab":
+        bench.gone(name, "cancelled")
+
+    bench.state.apply(Planned(bench.state.run_id, bench.state.plan, again=("a", "b")), bench.now)
+    bench.resume()
+    for name in "ab":
+        bench.succeed(name)
+
+    assert (bench.state.halting, bench["b"].outcome) == (None, "passed")

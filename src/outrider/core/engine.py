@@ -395,7 +395,7 @@ class Core:
         self._undecided -= 1
         self._graph.ended(job.job, sequel.outcome)
         most = self.state.plan.max_failures
-        if most and self._undecided and self.state.counts["failed"] + self.state.counts["errored"] >= most:
+        if most and self._undecided and self.state.recent_failures >= most:
             self._halt(Halting("max-failures"))
 
     def _exit_code(self) -> int:

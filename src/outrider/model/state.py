@@ -103,6 +103,7 @@ class RunState:
         self.attempts: dict[str, AttemptState] = {}
         self.live: dict[str, AttemptState] = {}  # submitted, and neither gone nor given up as stuck
         self.counts: Counter[Phase] = Counter()
+        self.recent_failures = 0  # jobs that failed or errored since the latest `rerun`
         self.blamed: dict[str, str] = {}  # node: cause, oldest first
         self.pardoned: set[str] = set()
         self.halting: Halting | None = None
@@ -143,6 +144,7 @@ class RunState:
             case records.Concluded():
                 job = self.jobs[record.job]
                 job.outcome, job.reason, job.concluded = record.outcome, record.reason, at
+                self.recent_failures += record.outcome in ("failed", "errored")
                 self._enter(job, record.outcome)
             case records.Held():
                 job = self.jobs[record.job]
@@ -222,7 +224,7 @@ class RunState:
     def _plan(self, planned: Planned) -> None:
         self.plan, self.passed_env, self.detached = planned.plan, planned.passed_env, planned.detached
         self.halting = self.exit_code = None
-        self.blamed, self.pardoned = {}, set()
+        self.blamed, self.pardoned, self.recent_failures = {}, set(), 0
         for name in planned.dropped:
             self.counts[self.jobs[name].phase] -= 1
             for attempt in self.jobs.pop(name).attempts:
