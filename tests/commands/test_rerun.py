@@ -58,3 +58,11 @@ def test_a_choice_brings_along_what_it_needs_and_what_it_had_blocked(only, patte
         state.apply(Concluded(each.name, outcome), 0)
 
     assert to_repeat(state, state.plan, only, patterns) == (tuple(expected.split()), ())
+
+
+def test_a_job_that_failed_by_itself_brings_along_what_it_stops_after():
+    state = Bench(job("server", stop_after=("client",)), job("client"), job("other")).state
+    for name, outcome in (("server", "failed"), ("client", "passed"), ("other", "passed")):
+        state.apply(Concluded(name, outcome), 0)
+
+    assert to_repeat(state, state.plan, (), ()) == (("server", "client"), ())

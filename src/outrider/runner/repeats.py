@@ -42,6 +42,10 @@ def to_repeat(
     chosen = [name for name in chosen if not only or outcome[name] in only]
     repeated = _closure({name: known[name] for name in chosen}, skipped_because_of)
     repeated = _closure(repeated | {job.name: job for job in plan.jobs if job.name not in known}, required_by)
+    # With nothing left to stop after, a job that failed would be skipped as no longer needed, and the run turn green.
+    coming = {name for job in repeated.values() for name in (job.name, job.group)}
+    awaited = {name for job in repeated.values() if coming.isdisjoint(job.stop_after) for name in job.stop_after}
+    repeated = _closure(repeated | {job.name: job for name in awaited for job in members[name]}, required_by)
 
     dropped = [
         name
