@@ -44,20 +44,24 @@ class Admission:
     """A job holds a seat from asking for its slot until its command has ended.
 
     A job with `stop_after` serves others and never ends by itself. Servers therefore leave the last seat free,
-    and those that stop together are seated together, so that their clients can always run.
+    and those that stop together are seated together, so that their clients can always run. The jobs of a race may
+    take the last seat, once there is room for them all.
     """
 
-    def __init__(self, limit: int | None, lane_limits: Mapping[str, int | None]) -> None:
+    def __init__(self, limit: int | None, lane_limits: Mapping[str, int | None], races: Mapping[str, str]) -> None:
         self.lanes = {cluster: Lane(None if limit else own) for cluster, own in lane_limits.items()}
         self._limit = limit or float("inf")
         self._seated: set[str] = set()
         self._seated_servers = 0
         self._seated_in_lane: Counter[str] = Counter()
-        self._ready_servers: dict[tuple[str, ...], dict[str, Job]] = {}
+        self._races = races
+        self._ready_servers: OrderedDict[str | tuple[str, ...], dict[str, Job]] = OrderedDict()
 
     def offer(self, job: Job, *, first: bool = False) -> None:
         if job.stop_after:
-            self._ready_servers.setdefault(job.stop_after, {})[job.name] = job
+            self._ready_servers.setdefault(self._crew_of(job), {})[job.name] = job
+            if first and job.group in self._races:  # the rest of its race holds seats until it has run
+                self._ready_servers.move_to_end(self._crew_of(job), last=False)
         else:
             ready = self.lanes[job.cluster].ready
             ready[job.name] = job
@@ -79,7 +83,7 @@ class Admission:
             self._seated.remove(job.name)
             self._count(job, -1)
         elif job.stop_after:
-            self._ready_servers.get(job.stop_after, {}).pop(job.name, None)
+            self._ready_servers.get(self._crew_of(job), {}).pop(job.name, None)
         else:
             self.lanes[job.cluster].ready.pop(job.name, None)
 
@@ -89,13 +93,17 @@ class Admission:
         else:
             self._seated_in_lane[job.cluster] += change
 
+    def _crew_of(self, job: Job) -> str | tuple[str, ...]:
+        return self._races.get(job.group, job.stop_after)
+
     def _next_server(self) -> Job | None:
-        while self._ready_servers and self._seated_servers < self._limit - 1:
-            clients, crew = next(iter(self._ready_servers.items()))
+        while self._ready_servers:
+            key, crew = next(iter(self._ready_servers.items()))
             if crew:
                 job = next(iter(crew.values()))
-                return crew.pop(job.name) if self.lanes[job.cluster].open else None
-            del self._ready_servers[clients]
+                fits = self._seated_servers + (len(crew) if job.group in self._races else 2) <= self._limit
+                return crew.pop(job.name) if fits and self.lanes[job.cluster].open else None
+            del self._ready_servers[key]
         return None
 
     def _next_other(self) -> Job | None:

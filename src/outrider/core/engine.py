@@ -13,6 +13,7 @@ from outrider.core.timers import Alarm, Timers
 from outrider.model import facts, records, steps
 from outrider.model.durations import format_duration
 from outrider.model.errors import EXIT_FAILED, EXIT_INFRA, EXIT_PASSED
+from outrider.model.races import races
 from outrider.model.records import Entry, Halting, Record, StopReason
 from outrider.model.state import AttemptState, JobState, RunState
 from outrider.model.steps import Command, Event
@@ -39,7 +40,7 @@ class Core:
         self._timers = Timers()
         self._blame = Blame(state)
         self._graph = Graph([job.job for job in state.jobs.values()])
-        self._admission = Admission(state.plan.max_parallel, default_parallel)
+        self._admission = Admission(state.plan.max_parallel, default_parallel, races(state.plan.jobs))
         self._awaiting_slot: dict[str, JobState] = {}  # by the name of the attempt to come
         self._judging: set[str] = set()
         self._undecided = sum(job.outcome is None for job in state.jobs.values())

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from outrider.backends import load_backend
 from outrider.model.backend import OPTIONAL_CLUSTER_KEYS, OPTIONAL_JOB_KEYS, Attempt, Backend, RunContext
 from outrider.model.errors import InputError
 from outrider.model.plan import Cluster, Job, Plan
+from outrider.model.races import races
 from outrider.model.records import Planned
 from outrider.model.state import AttemptState, RunState
 
@@ -19,6 +21,7 @@ def load_backends(plan: Plan, environ: Mapping[str, str]) -> dict[str, Backend]:
 
 def check_plan(plan: Plan, environ: Mapping[str, str]) -> dict[str, Backend]:
     """Refuse what a back end cannot do. Contacts no cluster."""
+    _check_races(plan)
     backends = load_backends(plan, environ)
     lacking = {name: [key for key in OPTIONAL_JOB_KEYS if key not in each.features] for name, each in backends.items()}
     for name, backend in backends.items():
@@ -68,6 +71,14 @@ def describe(plan: Plan, environ: Mapping[str, str], folder: Path, run_id: str) 
         backend.session(context_of(state, folder)).describe([each for each in attempts if each.job.cluster == name])
         for name, backend in check_plan(plan, environ).items()
     ]
+
+
+def _check_races(plan: Plan) -> None:
+    race_of = races(plan.jobs)
+    for group, size in Counter(race_of[job.group] for job in plan.jobs if job.group in race_of).items():
+        if size > (plan.max_parallel or size):
+            why = f"it is one of {size} jobs that stop after each other, and so must run at the same time"
+            raise _refusal(plan, f"job `{group}`", f"{why}, but `max_parallel` is {plan.max_parallel}; raise it")
 
 
 def _lacks(backend: Backend, key: str) -> str:
