@@ -168,3 +168,16 @@ def test_the_node_needs_only_the_standard_library_and_the_syntax_of_python_3_8()
                 imported.add(statement.module)
 
     assert {Path(name.replace(".", "/")).parts[0] for name in imported} <= sys.stdlib_module_names
+
+
+def test_a_missing_cwd_is_not_the_fault_of_a_preflight_that_passed(node):
+    record = node.run(preflight="true", cwd="absent", command="true")
+
+    assert (record["phase"], record["code"]) == ("setup", 1)
+    assert "absent does not exist on n1" in node.log
+
+
+def test_nothing_that_done_when_started_outlives_the_job(node):
+    node.run(command="true", done_when="sleep 600 & echo $! > pid")
+
+    assert not is_alive((node.folder / "pid").read_text())

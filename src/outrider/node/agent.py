@@ -299,6 +299,7 @@ class Agent:
                 self._record["done"] = self._start(done_when).wait() == 0
             except _EndedError as end:
                 self._record.update(code=end.code, message=f"done_when: {end.message}")
+            self.family.end(_LEFTOVER_WAIT, warned=False)
 
     def _announce(self, kind: str) -> None:
         if self.place.leads_job:
