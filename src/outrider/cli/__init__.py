@@ -3,10 +3,14 @@
 import importlib
 import os
 import sys
+from contextlib import suppress
 
 import click
 
-from outrider.model.errors import OutriderError
+from outrider.model.errors import EXIT_INFRA, OutriderError
+
+_EXIT_INTERRUPTED = 130
+_EXIT_BROKEN_PIPE = 141
 
 # name: (the module that defines a command of that name, its line in --help)
 _COMMANDS = {
@@ -41,6 +45,12 @@ class _LazyGroup(click.Group):
             value for value in vars(module).values() if isinstance(value, click.Command) and value.name == cmd_name
         )
 
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:  # click would exit 1, which says that a job failed
+            return _EXIT_BROKEN_PIPE
+
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
             formatter.write_dl([(name, summary) for name, (_, summary) in _COMMANDS.items()])
@@ -53,20 +63,56 @@ def cli() -> None:
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="backslashreplace")
+    _open_streams()
+    try:
+        status = _dispatch()
+        if not status:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        status = _EXIT_BROKEN_PIPE
+    except OSError as error:
+        status = EXIT_INFRA
+        _complain(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error))
+    _drop_unwritable_output()
+    sys.exit(status)
+
+
+def _dispatch() -> int | None:
+    status: int | None
     try:
         status = cli.main(prog_name="outrider", standalone_mode=False)
     except click.ClickException as error:
         error.show()
         status = error.exit_code
     except OutriderError as error:
-        click.echo(f"outrider: {error}", err=True)
+        _complain(str(error))
         status = error.exit_code
     except click.Abort:  # click's word for Ctrl-C
-        status = 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 141
-    sys.exit(status)
+        status = _EXIT_INTERRUPTED
+    return status
+
+
+def _complain(text: str) -> None:
+    with suppress(OSError):
+        click.echo(f"outrider: {text}", err=True)
+
+
+def _open_streams() -> None:
+    """A closed stream's number would go to the next file that is opened, such as the journal."""
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, os.O_RDWR), number)
+            os.set_inheritable(number, True)
+            setattr(sys, name, os.fdopen(number, "w" if number else "r", closefd=False))
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+
+
+def _drop_unwritable_output() -> None:
+    """Python would try it again at exit, print an error and exit 120."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -1,0 +1,25 @@
+"""Streams, folders and paths that are not as a command would wish."""
+
+import subprocess
+
+import pytest
+
+from tests.support import OUTRIDER
+
+pytestmark = pytest.mark.system
+
+
+def shell(line):
+    """`line` runs in bash, where `outrider` is ours. Returns its status and its standard error."""
+    script = f'program=("$@"); outrider() {{ "${{program[@]}}" "$@"; }}; set -o pipefail; {line}'
+    done = subprocess.run(["bash", "-c", script, "bash", *OUTRIDER], capture_output=True, text=True, timeout=240)
+    assert "Traceback" not in done.stderr
+    assert "Exception ignored" not in done.stderr
+    return done.returncode, done.stderr
+
+
+def test_a_closed_full_or_abandoned_stdout_gives_an_honest_status(project):
+    assert shell("outrider run -- seq 200000 >&- <&-") == (0, "")
+    assert shell("outrider logs command | head -1") == (141, "")
+    for command in ("logs command", "status --json"):
+        assert shell(f"outrider {command} > /dev/full") == (75, "outrider: No space left on device\n")
