@@ -23,3 +23,18 @@ def test_a_closed_full_or_abandoned_stdout_gives_an_honest_status(project):
     assert shell("outrider logs command | head -1") == (141, "")
     for command in ("logs command", "status --json"):
         assert shell(f"outrider {command} > /dev/full") == (75, "outrider: No space left on device\n")
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("mkdir gone; cd gone; rmdir ../gone; outrider run -- true", "the working directory has been deleted"),
+        ("mkdir $'\\xff'; cd $'\\xff'; outrider run --out ../run -- true", "is not valid UTF-8"),
+        ("ln -s loop loop; outrider run --out loop -- true", "cannot read"),
+    ],
+)
+def test_a_folder_that_cannot_be_used_is_bad_input(project, line, complaint):
+    status, errors = shell(line)
+
+    assert status == 2
+    assert complaint in errors

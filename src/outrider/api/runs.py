@@ -15,6 +15,7 @@ from outrider.api.jobs import Job, as_toml
 from outrider.api.results import Result
 from outrider.journal import OwnedError
 from outrider.model.errors import InputError
+from outrider.model.places import resolved
 from outrider.model.records import Halting
 from outrider.runner import opening
 from outrider.runner.clusters import list_nodes
@@ -133,7 +134,7 @@ def _loader(scenario: Scenario, options: RunOptions) -> Callable[[], spec.Loaded
     }
     if isinstance(scenario, str | os.PathLike):
         return functools.partial(spec.load, Path(scenario), **settings)
-    return functools.partial(spec.load_tables, {"jobs": _tables(scenario)}, folder=Path.cwd(), **settings)
+    return functools.partial(spec.load_tables, {"jobs": _tables(scenario)}, folder=resolved(), **settings)
 
 
 def _tables(jobs: Job | Iterable[Job]) -> dict[str, Any]:

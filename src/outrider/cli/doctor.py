@@ -12,7 +12,7 @@ from outrider.backends import load_backend
 from outrider.cli import options
 from outrider.model.backend import Checkup
 from outrider.model.errors import EXIT_FAILED, OutriderError
-from outrider.model.places import state_folder
+from outrider.model.places import resolved, state_folder
 from outrider.model.plan import Cluster
 
 _COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
@@ -31,7 +31,7 @@ def doctor(ctx: click.Context, scenario: Path | None, cluster: str | None) -> No
     else:
         clusters = [spec.load_config().cluster(cluster)]
     here = [
-        _check_folder("working directory", Path.cwd(), "keep runs elsewhere with --out"),
+        _check_folder("working directory", resolved(), "keep runs elsewhere with --out"),
         _check_folder("state folder", state_folder(), "set OUTRIDER_STATE_DIR to a folder that you can write to"),
     ]
     healthy = _show("This machine", here)

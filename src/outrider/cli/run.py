@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from outrider.cli import options
+from outrider.model.places import resolved
 
 if TYPE_CHECKING:
     from outrider.spec import Loaded
@@ -79,7 +80,7 @@ def run(
         loaded = spec.load(scenario, **settings)
     else:
         document = {"name": "command", "jobs": {"command": {"command": command}}}
-        loaded = spec.load_tables(document, folder=Path.cwd(), **settings)
+        loaded = spec.load_tables(document, folder=resolved(), **settings)
     if dry_run:
         _show(loaded, out)
     else:
@@ -90,7 +91,7 @@ def _show(loaded: Loaded, out: Path | None) -> None:
     from outrider.runner import clusters, opening
 
     plan, run_id = loaded.plan, opening.new_run_id()
-    folder = out.resolve() if out else opening.default_folder(plan, run_id)
+    folder = resolved(out) if out else opening.default_folder(plan, run_id)
     for text in clusters.describe(plan, {**os.environ, **loaded.secrets}, folder, run_id):
         click.echo(text.rstrip("\n"))
     click.echo(f"Dry run of {len(plan.jobs):,} job{'s' * (len(plan.jobs) != 1)}: nothing was submitted.", err=True)

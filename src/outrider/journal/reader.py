@@ -14,7 +14,10 @@ _decoder = msgspec.json.Decoder(Entry)
 
 
 def has_journal(run_folder: Path) -> bool:
-    return segment_count(run_folder) > 0
+    try:
+        return segment_count(run_folder) > 0
+    except OSError as error:
+        raise InputError(f"cannot read {run_folder}: {error.strerror}") from None
 
 
 def journal_size(run_folder: Path) -> tuple[int, int]:

@@ -13,6 +13,7 @@ from outrider import spec
 from outrider.journal import JournalError, has_journal, journal_size, read_state
 from outrider.model.errors import InputError, OutriderError
 from outrider.model.names import folder_name
+from outrider.model.places import resolved
 from outrider.model.plan import Cluster, Job, Outcome, Plan
 from outrider.model.records import Planned
 from outrider.model.state import RunState
@@ -32,14 +33,15 @@ def new_run_id() -> str:
 
 def default_folder(plan: Plan, run_id: str) -> Path:
     """Under the working directory, which on a cluster is more likely than any other to be shared with the nodes."""
-    return Path.cwd() / RUNS_FOLDER / f"{folder_name(plan.name)}-{time.strftime('%Y%m%d-%H%M%S')}-{run_id[:4]}"
+    return resolved() / RUNS_FOLDER / f"{folder_name(plan.name)}-{time.strftime('%Y%m%d-%H%M%S')}-{run_id[:4]}"
 
 
 def begin(loaded: spec.Loaded, out: Path | None, *, detached: bool = False) -> Tenure:
     """Start a run, or take up the one that `out` holds if it is of the same scenario, even a finished one."""
     plan, environ, run_id = loaded.plan, {**os.environ, **loaded.secrets}, new_run_id()
     check_plan(plan, environ)
-    folder = out.resolve() if out else default_folder(plan, run_id)
+    _check_recordable(plan.source.path or plan.source.folder)
+    folder = resolved(out) if out else default_folder(plan, run_id)
     if has_journal(folder):
         _check_same_scenario(folder, plan)
     else:
@@ -113,6 +115,13 @@ def _reload(plan: Plan, overrides: Sequence[str]) -> spec.Loaded:
         patterns=source.patterns,
         list_nodes=same_nodes,
     )
+
+
+def _check_recordable(path: str) -> None:
+    try:
+        path.encode()
+    except UnicodeError:
+        raise InputError(f"the path {path} is not valid UTF-8, so a run cannot record it; rename it") from None
 
 
 def _make_folder(folder: Path, *, default: bool) -> None:

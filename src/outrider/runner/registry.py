@@ -26,7 +26,7 @@ def known_runs() -> Iterator[Path]:
     """The folders that still exist, newest first."""
     seen = set()
     for link in _newest_first():
-        with suppress(OSError):
+        with suppress(OSError, InputError):
             folder = link.readlink()
             if folder not in seen and has_journal(folder):
                 seen.add(folder)

@@ -80,12 +80,11 @@ def stop(strays: Iterable[Stray]) -> None:
 def _place(job: Sighting, known: Path | None, found: Search) -> tuple[list[Stray] | None, str]:
     """Which list the run's jobs belong in, and why."""
     folder = known or (Path(job.run_folder) if job.run_folder else None)
-    if folder and has_journal(folder):
-        try:
-            if known or read_state(folder).run_id == job.run_id:
-                return (None, "") if live_owner(folder) else (found.strays, f"no runner is alive in {folder}")
-        except OutriderError:
-            return found.undecidable, f"the journal in {folder} cannot be read"
+    try:
+        if folder and has_journal(folder) and (known or read_state(folder).run_id == job.run_id):
+            return (None, "") if live_owner(folder) else (found.strays, f"no runner is alive in {folder}")
+    except OutriderError:
+        return found.undecidable, f"the journal in {folder} cannot be read"
     if folder and job.run_host == os.uname().nodename:
         return found.strays, f"its run is no longer in {folder}"
     return found.undecidable, f"its run folder is {folder or 'unknown'}, on {job.run_host or 'another machine'}"

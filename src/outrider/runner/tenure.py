@@ -92,6 +92,8 @@ class Tenure:
         if not self.state.attempts and self.state.counts["waiting"] == len(self.state.jobs):
             self.dismiss_guard()
             shutil.rmtree(self.folder / JOURNAL_FOLDER, ignore_errors=True)
+            with suppress(OSError):  # a back end that did open may have made it
+                (self.folder / "jobs").rmdir()
 
     def dismiss_guard(self) -> None:
         self._tell_guard(b"")
