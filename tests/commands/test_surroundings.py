@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from tests.support import OUTRIDER
+from tests.support import OUTRIDER, is_alive
 
 pytestmark = pytest.mark.system
 
@@ -38,3 +38,15 @@ def test_a_folder_that_cannot_be_used_is_bad_input(project, line, complaint):
 
     assert status == 2
     assert complaint in errors
+
+
+def test_a_reader_that_does_not_read_keeps_no_signal_from_the_runner(project):
+    command = [*OUTRIDER, "run", "--out", "run", "--", "sh", "-c", "seq 200000; echo a $$ >> starts; exec sleep 600"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as runner:
+        ((_, pid),) = project.starts(at_least=1)
+        runner.stdout.read(1)
+
+        runner.terminate()
+
+        assert runner.wait(60) == 143
+    assert not is_alive(pid)

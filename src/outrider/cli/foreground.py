@@ -6,20 +6,22 @@ import shlex
 import signal
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import click
 
-from outrider.cli.following import LogStream
+from outrider.cli.following import Echo
 from outrider.model.errors import EXIT_INFRA
-from outrider.model.records import Entry, Halting
+from outrider.model.records import Halting
 from outrider.model.state import RunState
 from outrider.model.steps import GiveUp
-from outrider.reports.live import open_view
+from outrider.reports.live import View, open_view
 from outrider.runner.loop import Runner
 from outrider.runner.tenure import Tenure
 
 _SAME_INTERRUPT = 1.0  # a process group and its wrapper may each deliver one Ctrl-C
+_LAST_WORDS = 2.0  # how long the output of a job that was stopped may take to print
 
 
 def drive(tenure: Tenure, *, detach: bool = False, stream: bool = False) -> int:
@@ -34,12 +36,7 @@ def drive(tenure: Tenure, *, detach: bool = False, stream: bool = False) -> int:
             click.echo(f"Running in the background. Use `outrider status|wait|cancel {quoted(folder)}`.", err=True)
             return 0
         if state.exit_code is None:
-            gc.freeze()  # the plan lives as long as we do, and may be huge
-            display = _Display(state, folder, stream)
-            try:
-                asyncio.run(_run(Runner(tenure, display), display, state))
-            finally:
-                display.close()
+            _watch(tenure, stream)
     return conclude(state, folder, streamed=stream)
 
 
@@ -58,34 +55,26 @@ def quoted(folder: Path) -> str:
     return shlex.quote(str(folder))
 
 
-class _Display:
-    def __init__(self, state: RunState, folder: Path, stream: bool) -> None:
-        self._view = open_view(state, sys.stderr if stream else sys.stdout, quiet=stream)
-        self._log = LogStream(folder) if stream else None
-        self._job = next(iter(state.jobs.values()))
-        self.warn = self._view.warn
-
-    def on_entry(self, entry: Entry) -> None:
-        self._copy_output()
-        self._view.on_entry(entry)
-
-    def refresh(self) -> None:
-        self._copy_output()
-        self._view.refresh()
-
-    def close(self) -> None:
-        self._copy_output()
-        self._view.close()
-
-    def _copy_output(self) -> None:
-        try:
-            if self._log:
-                self._log.catch_up(self._job.recent_attempts)
-        except OSError:  # the reader has gone, which is no reason to drop the job
-            self._log = None
+def _watch(tenure: Tenure, stream: bool) -> None:
+    state = tenure.state
+    gc.freeze()  # the plan lives as long as we do, and may be huge
+    view = open_view(state, sys.stderr if stream else sys.stdout, quiet=stream)
+    echo = Echo(tenure.folder, next(iter(state.jobs.values())), _warn_of_lost_output) if stream else None
+    try:
+        asyncio.run(_run(Runner(tenure, view), view, state))
+    finally:
+        tenure.close()  # first, so that nobody waits for the run while we wait for a pager
+        if echo:
+            echo.finish(_LAST_WORDS if state.halting or state.exit_code is None else None)
+        view.close()
 
 
-async def _run(runner: Runner, display: _Display, state: RunState) -> None:
+def _warn_of_lost_output(error: OSError) -> None:
+    with suppress(OSError):
+        click.echo(f"outrider: cannot print the job's output ({error.strerror}); it goes only to its log", err=True)
+
+
+async def _run(runner: Runner, view: View, state: RunState) -> None:
     interrupted_at: float | None = None
 
     def on_signal(number: int) -> None:
@@ -94,7 +83,7 @@ async def _run(runner: Runner, display: _Display, state: RunState) -> None:
             interrupted_at = time.monotonic()
             runner.post(Halting("signal", number))
             if number == signal.SIGINT and sys.stdout.isatty():
-                display.warn("press Ctrl-C again to leave before the jobs are gone")
+                view.warn("press Ctrl-C again to leave before the jobs are gone")
         elif number == signal.SIGINT and time.monotonic() - interrupted_at > _SAME_INTERRUPT:
             runner.post(GiveUp())
 
