@@ -6,8 +6,18 @@ and each further line is one `Entry`.
 """
 
 from outrider.journal.format import JournalError, Owner
-from outrider.journal.ownership import live_owner
+from outrider.journal.ownership import latest_owner, live_owner
 from outrider.journal.reader import has_journal, journal_size, read_state
 from outrider.journal.writer import Journal, OwnedError
 
-__all__ = ["Journal", "JournalError", "OwnedError", "Owner", "has_journal", "journal_size", "live_owner", "read_state"]
+__all__ = [
+    "Journal",
+    "JournalError",
+    "OwnedError",
+    "Owner",
+    "has_journal",
+    "journal_size",
+    "latest_owner",
+    "live_owner",
+    "read_state",
+]

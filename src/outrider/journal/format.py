@@ -26,6 +26,7 @@ class JournalError(InputError):
 class Owner(Frozen):
     process: ProcessId
     role: Role
+    folder: str = ""  # the run folder's path, which its jobs were given too
 
 
 class _Versioned(Frozen):

@@ -61,6 +61,13 @@ def confirmed_owner(run_folder: Path, segment: int) -> Owner | None:
     return owner if alive else None
 
 
+def latest_owner(run_folder: Path) -> Owner:
+    """Whether or not it still owns the run."""
+    path = segment_path(run_folder, segment_count(run_folder))
+    with path.open("rb") as file:
+        return parse_header(file.readline(), path).owner
+
+
 def mark_released(descriptor: int) -> None:
     """An owner leaves by making its segment read-only, which takes no disk space."""
     with suppress(OSError):

@@ -37,7 +37,7 @@ class Journal:
         self._successor = str(segment_path(run_folder, self.segment + 1))
         self._unsynced = False
         try:
-            self._descriptor = self._win(Owner(ProcessId.of(os.getpid()), role))
+            self._descriptor = self._win(Owner(ProcessId.of(os.getpid()), role, _text_of(run_folder)))
         except OSError as error:
             raise self._unwritable(error) from error
         self._heartbeat = Heartbeat(run_folder)
@@ -111,6 +111,10 @@ class Journal:
             f"cannot write the journal in {self.folder}: {error.strerror or error}. Nothing is submitted without "
             f"a record, so the run stops here. Mend that, then run `outrider resume {self.folder}`"
         )
+
+
+def _text_of(folder: Path) -> str:
+    return os.path.abspath(folder).encode(errors="replace").decode()
 
 
 def _sync_folder(folder: Path) -> None:

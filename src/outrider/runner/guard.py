@@ -10,8 +10,9 @@ from pathlib import Path
 import msgspec
 
 from outrider.backends import load_backend
-from outrider.journal import OwnedError, journal_size, read_state
-from outrider.model.errors import InfraError, OutriderError
+from outrider.journal import OwnedError, journal_size, live_owner, read_state
+from outrider.model.backend import Sighting
+from outrider.model.errors import OutriderError
 from outrider.model.plan import Cluster
 from outrider.model.records import Halting
 from outrider.runner.loop import Runner
@@ -25,7 +26,7 @@ def guard(folder: Path, segment: int, briefing: Briefing) -> None:
     if briefing.orphan_grace is None:
         return
     act_at = time.monotonic() + briefing.orphan_grace
-    while (owners := journal_size(folder)[0]) <= segment and (left := act_at - time.monotonic()) > 0:
+    while (owners := _owners(folder)) <= segment and (left := act_at - time.monotonic()) > 0:
         time.sleep(min(left, 0.5))
     with suppress(OutriderError, OSError):  # a full disk or a wiped folder leaves only the sweep
         if owners >= segment and read_state(folder).run_id == briefing.run_id:
@@ -33,7 +34,14 @@ def guard(folder: Path, segment: int, briefing: Briefing) -> None:
                 _halt(folder)
             return
     for cluster in briefing.clusters:
-        asyncio.run(_sweep(cluster, briefing.run_id))
+        asyncio.run(_sweep(cluster, briefing.run_id, folder))
+
+
+def _owners(folder: Path) -> int:
+    """How many the run has had. A folder that cannot be read must not end the guard."""
+    with suppress(OSError):
+        return journal_size(folder)[0]
+    return 0
 
 
 def _halt(folder: Path) -> None:
@@ -42,17 +50,24 @@ def _halt(folder: Path) -> None:
             asyncio.run(Runner(tenure, first=[Halting("orphaned")]).run())
 
 
-async def _sweep(cluster: Cluster, run_id: str) -> None:
+async def _sweep(cluster: Cluster, run_id: str, folder: Path) -> None:
     """With no journal to write to, ask the scheduler which jobs are the run's."""
     backend = load_backend(cluster, os.environ)
     for _ in range(_SWEEP_TRIES):
-        with suppress(InfraError):
-            live = await backend.find(run_id)
+        with suppress(OutriderError, OSError):
+            live = _unowned(await backend.find(run_id), folder)
             if not live:
                 break
             await backend.stop([sighting.id for sighting in live])
         await asyncio.sleep(5)
     await backend.close()
+
+
+def _unowned(jobs: list[Sighting], folder: Path) -> list[Sighting]:
+    """The folder may have been moved and not wiped, and the run resumed there."""
+    elsewhere = {job.run_folder for job in jobs if job.run_folder and job.run_folder != str(folder)}
+    owned = {other for other in elsewhere if live_owner(Path(other))}
+    return [job for job in jobs if job.run_folder not in owned]
 
 
 def _main(folder: Path, segment: int) -> None:

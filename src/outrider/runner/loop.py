@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Protocol, assert_never
 
 from outrider import reports
 from outrider.core import Core
+from outrider.journal.format import JOURNAL_FOLDER
 from outrider.model import steps
 from outrider.model.backend import Attempt
 from outrider.model.errors import InputError
@@ -203,10 +205,15 @@ class Runner:
         return diagnosis.judge(job, attempt, output, self._state.plan.rules)
 
     async def _keep_house(self) -> None:
+        folder, was_there = self._tenure.folder, True
         while True:
             await asyncio.sleep(_HOUSEKEEPING_INTERVAL)
             self._sync()
             self._look_for_cancel()
+            is_there = os.path.isdir(folder / JOURNAL_FOLDER)
+            if was_there and not is_there:
+                log.warning("the run folder %s was moved or deleted; the jobs cannot go on without it", folder)
+            was_there = is_there
             self._refresh()
 
     def _look_for_cancel(self) -> None:

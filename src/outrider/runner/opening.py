@@ -18,6 +18,7 @@ from outrider.model.plan import Cluster, Job, Outcome, Plan
 from outrider.model.records import Planned
 from outrider.model.state import RunState
 from outrider.runner.clusters import check_plan, list_nodes
+from outrider.runner.moves import check_in_place
 from outrider.runner.registry import register
 from outrider.runner.repeats import to_repeat
 from outrider.runner.tenure import Tenure
@@ -44,6 +45,7 @@ def begin(loaded: spec.Loaded, out: Path | None, *, detached: bool = False) -> T
     folder = resolved(out) if out else default_folder(plan, run_id)
     if has_journal(folder):
         _check_same_scenario(folder, plan)
+        check_in_place(folder)
     else:
         _make_folder(folder, default=out is None)
     tenure = Tenure(folder, environ)
@@ -61,6 +63,7 @@ def begin(loaded: spec.Loaded, out: Path | None, *, detached: bool = False) -> T
 
 
 def resume(folder: Path) -> Tenure:
+    check_in_place(folder)
     environ = dict(os.environ)
     tenure = Tenure(folder, environ)
     try:

@@ -10,6 +10,7 @@ from outrider.model.records import Halting
 from outrider.model.state import RunState
 from outrider.runner import opening
 from outrider.runner.loop import Runner
+from outrider.runner.moves import check_in_place
 from outrider.runner.tenure import CANCEL_FILE
 
 _LOOK_INTERVAL = 0.1
@@ -29,6 +30,7 @@ def cancel(folder: Path) -> RunState:
     """Ask the owner, or be the owner if there is none. Returns once the run is over."""
     state = read_state(folder)
     if state.exit_code is None:
+        check_in_place(folder)
         try:
             (folder / CANCEL_FILE).touch()
         except OSError as error:

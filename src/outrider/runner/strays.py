@@ -42,7 +42,8 @@ def search(clusters: Iterable[Cluster]) -> Search:
         except OutriderError as error:
             found.problems.append(str(error))
             continue
-        folders[state.run_id] = folder
+        if state.run_id not in folders or live_owner(folder):  # a copy may have been rerun
+            folders[state.run_id] = folder
         if state.exit_code is not None and all(attempt.ending for attempt in state.attempts.values()):
             settled.append(folder)
         elif not live_owner(folder):
