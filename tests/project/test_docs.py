@@ -78,7 +78,7 @@ def test_every_public_name_is_documented():
 
 
 def test_the_architecture_page_lists_the_packages():
-    packages = {path.stem for path in (ROOT / "src/outrider").glob("[a-z]*") if path.name != "py.typed"}
+    packages = {path.stem for path in (ROOT / "src/outrider").iterdir() if not path.name.startswith(("__", "py."))}
     table = page("architecture.md").split("\n## ")[0]
 
     assert set(re.findall(r"`(\w+)`", first_cells(table))) == packages

@@ -37,8 +37,9 @@ _OUTPUTS, _CHECKPOINTS = "output/data", "checkpoints"
 _BASE = 'base="${SAGEMAKER_BASE_DIR:-/opt/ml}"'
 _ENTRY_POINT = ["/bin/sh", "-c", f'{_BASE}; . "$base/input/data/{CHANNEL}/start.sh"']
 _RUN_AGENT = (
-    f'import sys; sys.path.append(sys.argv[1] + "/node.zip"); from {bundle.PACKAGE}.sagemaker import main; '
-    'sys.exit(main(sys.argv[1] + "/launch.json", sys.argv[2]))'
+    f'import os, sys; sys.path.append(sys.argv[1] + "/node.zip"); from {bundle.PACKAGE}.sagemaker import main; '
+    # An orderly exit ends threads by pthread_exit, which aborts in an image without libgcc.
+    'os._exit(main(sys.argv[1] + "/launch.json", sys.argv[2]))'
 )
 _START_AGENT = f"""\
 for python in python3 python; do
