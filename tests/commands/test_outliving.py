@@ -189,3 +189,21 @@ def test_on_a_full_disk_nothing_runs_unrecorded_and_a_resume_goes_on(project):
         assert {attempt["cause"] for job in jobs for attempt in job["attempts"]} == {None, "log-disk-full"}
     finally:
         subprocess.run(["umount", "--lazy", project.out], check=True)
+
+
+@pytest.mark.system
+def test_commands_say_what_they_leave_undone(project):
+    project.write("[jobs.a]\nHELD")
+    project.run("--detach", status=0)
+    project.starts(at_least=1)
+    os.kill(live_owner(project.out).process.pid, signal.SIGKILL)
+
+    assert "has no runner" in outrider("logs", "a", "-f", status=75).stderr
+    assert "add the name of a job" in outrider("logs", project.out, status=2).stderr
+
+    runner = project.start("run", project.scenario, "--out", project.out, "-j", "3")
+    assert "keeps its earlier max_parallel" in runner.stdout.readline()
+    wait_until(lambda: len(list(project.out.glob("hosts-*/*"))) == 2, what="the new runner's host")
+    runner.send_signal(signal.SIGINT)
+    assert "left with no runner" in runner.stdout.read()
+    outrider("cancel", status=0)

@@ -30,6 +30,9 @@ def wait(ctx: click.Context, folder: Path | None, timeout: str | None) -> None:
 def cancel(ctx: click.Context, folder: Path | None) -> None:
     """Cancel a run, and wait until its jobs are gone. DIR defaults to the latest run."""
     folder = find_run(folder)
+    if owner := live_owner(folder):
+        process = owner.process
+        click.echo(f"Asking process {process.pid} on {process.host} to cancel the run in {folder}.", err=True)
     state = outside.cancel(folder)
     conclude(state, folder)
     ctx.exit(EXIT_INFRA if any(attempt.stuck for attempt in state.attempts.values()) else 0)

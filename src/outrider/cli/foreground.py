@@ -62,6 +62,10 @@ def _watch(tenure: Tenure, stream: bool) -> None:
     echo = Echo(tenure.folder, next(iter(state.jobs.values())), _warn_of_lost_output) if stream else None
     try:
         asyncio.run(_run(Runner(tenure, view), view, state))
+    except KeyboardInterrupt:
+        if state.exit_code is None:
+            view.warn(f"the run is left with no runner; use `outrider resume|cancel {quoted(tenure.folder)}`")
+        raise
     finally:
         tenure.close()  # first, so that nobody waits for the run while we wait for a pager
         if echo:

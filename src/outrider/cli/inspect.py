@@ -8,8 +8,8 @@ import click
 
 from outrider.cli import options
 from outrider.cli.following import LogStream
-from outrider.journal import journal_size, live_owner, read_state
-from outrider.model.errors import InputError
+from outrider.journal import has_journal, journal_size, live_owner, read_state
+from outrider.model.errors import InfraError, InputError
 from outrider.model.state import JobState, RunState
 from outrider.runner.registry import find_run
 
@@ -58,6 +58,8 @@ def _one_job(state: RunState, name: str) -> JobState:
     try:
         matches = select(state.jobs, [name])
     except InputError as error:
+        if has_journal(Path(name)):
+            raise InputError(f"{name} is a run's folder; add the name of a job after it") from None
         raise InputError(str(error).removeprefix("-k ")) from None
     if len(matches) > 1:
         raise InputError(f"`{name}` fits {len(matches):,} jobs, such as `{matches[0]}` and `{matches[1]}`; name one")
@@ -75,6 +77,10 @@ def _follow(folder: Path, name: str, stream: LogStream, number: int | None) -> N
         attempts = job.attempts[:number]
         stream.catch_up(attempts)
         over = job.outcome is not None or len(attempts) == number
-        if not owned or (over and (not attempts or attempts[-1].ending is not None)):
+        if over and (not attempts or attempts[-1].ending is not None):
             return
+        if not owned:
+            if job.outcome is not None:
+                return
+            raise InfraError(f"`{name}` has not ended, but the run has no runner; `outrider status` says what to do")
         time.sleep(_FOLLOW_INTERVAL)

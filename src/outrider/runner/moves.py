@@ -22,9 +22,7 @@ def check_in_place(folder: Path) -> None:
     if state.exit_code is not None:
         return
     if _holds(origin, state.run_id):
-        raise InputError(
-            f"{folder} is a copy of the unfinished run in {origin}; use that one, so that no job runs twice"
-        )
+        raise InputError(f"{folder} is a copy of the unfinished run in {origin}; use that one, or jobs may run twice")
     moved = f"the run in {folder} was moved from {origin}"
     if live_owner(folder):
         raise InputError(f"{moved}, where its runner still looks for it; move it back")

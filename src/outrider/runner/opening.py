@@ -26,6 +26,7 @@ from outrider.runner.tenure import Tenure
 log = logging.getLogger("outrider.runner")
 
 RUNS_FOLDER = "outrider-runs"
+_RUN_SETTINGS = ("max_parallel", "max_failures", "orphan_grace", "lease_margin")
 
 
 def new_run_id() -> str:
@@ -55,6 +56,7 @@ def begin(loaded: spec.Loaded, out: Path | None, *, detached: bool = False) -> T
         else:
             _check_same_scenario(folder, plan, tenure.state)  # another process may have planned it just now
             _warn_of_missing_variables(tenure)
+            _warn_of_frozen_settings(tenure.state, plan)
     except BaseException:
         tenure.close()
         raise
@@ -165,3 +167,9 @@ def _passed_names(plan: Plan, environ: Mapping[str, str]) -> tuple[str, ...]:
 def _warn_of_missing_variables(tenure: Tenure) -> None:
     if tenure.state.exit_code is None and (missing := [n for n in tenure.state.passed_env if n not in tenure.environ]):
         log.warning("these variables were set when the run began, and new jobs will lack them: %s", ", ".join(missing))
+
+
+def _warn_of_frozen_settings(state: RunState, plan: Plan) -> None:
+    changed = [key for key in _RUN_SETTINGS if getattr(state.plan, key) != getattr(plan, key)]
+    if state.exit_code is None and changed:
+        log.warning("a run that is resumed keeps its earlier %s", ", ".join(changed))
