@@ -9,8 +9,10 @@ import time
 
 import pytest
 
+from outrider import spec
 from outrider.journal import journal_size, live_owner
 from outrider.node.processes import all_pids, read_proc
+from outrider.runner import detached, opening
 from tests.support import OUTRIDER, is_alive, outrider, results, wait_until
 
 
@@ -207,3 +209,16 @@ def test_commands_say_what_they_leave_undone(project):
     runner.send_signal(signal.SIGINT)
     assert "left with no runner" in runner.stdout.read()
     outrider("cancel", status=0)
+
+
+@pytest.mark.system
+def test_a_hand_over_that_loses_the_run_to_another_runner_has_not_failed(project):
+    project.write("[jobs.a]\nHELD")
+    tenure = opening.begin(spec.load(project.scenario), project.out)
+    tenure.close()
+    project.start("resume")
+    project.starts(at_least=1)
+
+    detached.hand_over(tenure)
+
+    assert journal_size(project.out)[0] == 2

@@ -7,6 +7,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from outrider.journal import OwnedError
 from outrider.model.errors import EXIT_BAD_INPUT, InfraError, InputError, OutriderError
 from outrider.runner import opening
 from outrider.runner.debuglog import DEBUG_LOG
@@ -43,7 +44,12 @@ def _serve(folder: Path) -> None:
 
     try:
         with opening.resume(folder) as tenure:
-            asyncio.run(Runner(tenure).run(report_open))
+            if tenure.state.exit_code is None:
+                asyncio.run(Runner(tenure).run(report_open))
+            else:
+                report_open()
+    except OwnedError:  # another command won the run while it changed hands, and sees it through
+        _tell(_OPEN)
     except OutriderError as error:
         _tell(f"{error}\n".encode(errors="replace"))
         sys.exit(error.exit_code)
