@@ -30,6 +30,7 @@ def test_a_closed_full_or_abandoned_stdout_gives_an_honest_status(project):
     [
         ("mkdir gone; cd gone; rmdir ../gone; outrider run -- true", "the working directory has been deleted"),
         ("mkdir $'\\xff'; cd $'\\xff'; outrider run --out ../run -- true", "is not valid UTF-8"),
+        ("mkdir run; touch run/journal; outrider run --out run -- true", "choose another with --out"),
         ("ln -s loop loop; outrider run --out loop -- true", "cannot read"),
     ],
 )

@@ -152,3 +152,10 @@ def test_any_damage_gives_a_true_prefix_or_a_clear_error(data):
             outcome = "" if name in str(error) else "an error that names no file"
 
         assert "abc".startswith(outcome)
+
+
+def test_a_journal_that_cannot_be_read_is_not_called_damaged(tmp_path):
+    segment_path(tmp_path, 1).mkdir(parents=True)
+
+    with pytest.raises(JournalError, match=r"cannot read .*: Is a directory"):
+        read_state(tmp_path)

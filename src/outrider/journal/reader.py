@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from outrider.journal.format import Seal, damaged, parse_header, payload_of, segment_count, segment_path
+from outrider.journal.format import JournalError, Seal, damaged, parse_header, payload_of, segment_count, segment_path
 from outrider.model.errors import InputError
 from outrider.model.records import Entry
 from outrider.model.state import RunState
@@ -47,8 +47,10 @@ class Reading:
                 self.lengths.append(0)
                 if index <= len(sealed):  # later owners died before they read, and so wrote nothing
                     yield from self._entries(path, sealed[index] if index < len(sealed) else None)
+        except FileNotFoundError as error:
+            raise damaged(Path(error.filename).parent, f"{Path(error.filename).name} is missing") from None
         except OSError as error:
-            raise damaged(Path(error.filename or self._paths[0]), error.strerror or str(error)) from None
+            raise JournalError(f"cannot read {error.filename or self._paths[0].parent}: {error.strerror}") from None
 
     def _latest_seal(self) -> list[int]:
         for path in reversed(self._paths):

@@ -1,6 +1,7 @@
 """Winning a run, and appending to its journal."""
 
 import os
+import shlex
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -39,7 +40,8 @@ class Journal:
         try:
             self._descriptor = self._win(Owner(ProcessId.of(os.getpid()), role, _text_of(run_folder)))
         except OSError as error:
-            raise self._unwritable(error) from error
+            why = error.strerror or error
+            raise InfraError(f"cannot write the journal in {run_folder}: {why}. Mend that, then try again") from error
         self._heartbeat = Heartbeat(run_folder)
         try:
             # Only now: whatever the last owner acted on, it wrote before it could see our segment.
@@ -109,7 +111,7 @@ class Journal:
     def _unwritable(self, error: OSError) -> InfraError:
         return InfraError(
             f"cannot write the journal in {self.folder}: {error.strerror or error}. Nothing is submitted without "
-            f"a record, so the run stops here. Mend that, then run `outrider resume {self.folder}`"
+            f"a record, so the run stops here. Mend that, then run `outrider resume {shlex.quote(str(self.folder))}`"
         )
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shlex
 import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -11,6 +12,7 @@ import msgspec
 
 from outrider import spec
 from outrider.journal import JournalError, has_journal, journal_size, read_state
+from outrider.journal.format import JOURNAL_FOLDER
 from outrider.model.errors import InputError, OutriderError
 from outrider.model.names import folder_name
 from outrider.model.places import resolved
@@ -134,7 +136,7 @@ def _make_folder(folder: Path, *, default: bool) -> None:
         raise InputError(f"{folder} holds files that a run would overwrite; give --out a new folder")
     try:
         str(folder).encode()
-        folder.mkdir(parents=True, exist_ok=True)
+        (folder / JOURNAL_FOLDER).mkdir(parents=True, exist_ok=True)
         if default and not (folder.parent / ".gitignore").exists():
             (folder.parent / ".gitignore").write_text("*\n")
     except (OSError, UnicodeError) as error:
@@ -152,7 +154,7 @@ def _check_same_scenario(folder: Path, plan: Plan, state: RunState | None = None
     if _essence(earlier) != _essence(plan):
         raise InputError(
             f"{folder} holds a run of a different scenario, or of this one before it changed. "
-            f"Give --out a new folder, or use `outrider resume {folder}` or `outrider rerun {folder}`"
+            f"Give --out a new folder, or use `outrider resume|rerun {shlex.quote(str(folder))}`"
         )
 
 
