@@ -55,11 +55,11 @@ class Admission:
         self._seated_servers = 0
         self._seated_in_lane: Counter[str] = Counter()
         self._races = races
-        self._ready_servers: OrderedDict[str | tuple[str, ...], dict[str, Job]] = OrderedDict()
+        self._ready_servers: OrderedDict[str | tuple[str, ...], OrderedDict[str, Job]] = OrderedDict()
 
     def offer(self, job: Job, *, first: bool = False) -> None:
         if job.stop_after:
-            self._ready_servers.setdefault(self._crew_of(job), {})[job.name] = job
+            self._ready_servers.setdefault(self._crew_of(job), OrderedDict())[job.name] = job
             if first and job.group in self._races:  # the rest of its race holds seats until it has run
                 self._ready_servers.move_to_end(self._crew_of(job), last=False)
         else:
@@ -83,7 +83,7 @@ class Admission:
             self._seated.remove(job.name)
             self._count(job, -1)
         elif job.stop_after:
-            self._ready_servers.get(self._crew_of(job), {}).pop(job.name, None)
+            self._ready_servers.get(self._crew_of(job), OrderedDict()).pop(job.name, None)
         else:
             self.lanes[job.cluster].ready.pop(job.name, None)
 
