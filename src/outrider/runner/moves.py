@@ -26,7 +26,7 @@ def check_in_place(folder: Path) -> None:
     moved = f"the run in {folder} was moved from {origin}"
     if live_owner(folder):
         raise InputError(f"{moved}, where its runner still looks for it; move it back")
-    if state.live and asyncio.run(_has_jobs(state)):
+    if asyncio.run(_has_jobs(state)):
         raise InputError(f"{moved}, which its jobs still use; move it back, or end them with `outrider gc --cancel`")
 
 
