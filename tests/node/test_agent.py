@@ -181,3 +181,12 @@ def test_nothing_that_done_when_started_outlives_the_job(node):
     node.run(command="true", done_when="sleep 600 & echo $! > pid")
 
     assert not is_alive((node.folder / "pid").read_text())
+
+
+def test_a_job_is_stopped_even_when_proc_cannot_be_listed(node, monkeypatch):
+    def exhausted(family):
+        raise OSError("Too many open files")
+
+    monkeypatch.setattr("outrider.node.processes.Family._candidates", exhausted)
+
+    assert node.run(command=["sleep", "600"], time_limit=0.05)["stopped"] == "time-limit"

@@ -67,11 +67,13 @@ class Family:
         return process
 
     def members(self) -> list[int]:
-        """Live pids. Without /proc, the process groups instead, as negative numbers."""
-        if not self._groups:
-            return []
-        if not os.path.exists("/proc/self/stat"):
-            return [-group for group in self._groups if _send(-group, 0)]
+        """Live pids. Where /proc cannot be read, the process groups instead, as negative numbers."""
+        if self._groups and os.path.exists("/proc/self/stat"):
+            with suppress(OSError):  # such as running out of descriptors
+                return self._listed_members()
+        return [-group for group in self._groups if _send(-group, 0)]
+
+    def _listed_members(self) -> list[int]:
         mark = f"{MARK_VARIABLE}={self._mark}\0".encode()
         found: list[int] = []
         children: dict[int, list[int]] = {}
