@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from outrider.diagnosis import shapes
 from outrider.diagnosis.blocks import OVERLAP
 from outrider.diagnosis.rulebook import Kind, Rulebook, Signature
+from outrider.diagnosis.staging import OwnSource
 from outrider.diagnosis.suites import Suite
 
 _LONG_LINE = OVERLAP - 100  # so that every piece of a line that was cut counts as long
@@ -29,9 +30,11 @@ class Speaker:
     in_advice: bool = False
     aside: bool = False  # the exception at hand does not end the program
     warned: bool = False  # the exception at hand came with a warning, or from a side thread
+    retrying: bool = False  # the exception at hand came with word of another try
     asserting: bool = False  # the exception at hand is an assertion, whose details quote anything
     frames: deque[str] = field(default_factory=lambda: deque(maxlen=_FRAMES))
     previous: str = ""
+    before_previous: str = ""
     latest: "Clue | None" = None
 
     def is_scaffolding(self, text: str) -> bool:
@@ -49,7 +52,8 @@ class Speaker:
             if not self.in_traceback:
                 self.begin_chain()
                 self.aside = bool(shapes.ASIDE.match(self.previous))
-                self.warned = bool(shapes.THREAD.match(self.previous)) or shapes.announces_retry(self.previous)
+                self.retrying = shapes.announces_retry(self.previous)
+                self.warned = self.retrying or bool(shapes.THREAD.match(self.previous))
             self.in_traceback = True
             return text.endswith("last):")
         else:
@@ -60,14 +64,15 @@ class Speaker:
         detail = (self.suite.continued or shapes.DETAIL.match(text)) and (
             self.asserting or not shapes.ASSERTION.match(text)
         )
-        if not self.in_traceback and not (self.chain_open and detail):
+        promised = self.previous.endswith(":") and self.latest is not None and self.latest.chain is self.chain
+        if not self.in_traceback and not promised and not (self.chain_open and detail):
             self.begin_chain()
         self.chain_open = self.chain_open or self.in_traceback or bool(shapes.EXCEPTION.match(text))
         self.in_traceback = False
 
     def begin_chain(self) -> None:
         self.chain = object()
-        self.chain_open = self.aside = self.warned = self.asserting = False
+        self.chain_open = self.aside = self.warned = self.retrying = self.asserting = False
 
     def remark(self, text: str) -> None:
         """Count a line as chatter, unless it says "retrying", and so speaks of the error just before it."""
@@ -90,7 +95,8 @@ class Clue:
 
     def __post_init__(self) -> None:
         """Keep where its speaker stood at the time."""
-        self.chain, self.raised = self.speaker.chain, self.speaker.chain_open
+        self.chain = self.speaker.chain
+        self.raised = self.speaker.chain_open and not self.speaker.retrying
         self.steps, self.chatter = self.speaker.steps, self.speaker.chatter
 
     @property
@@ -103,6 +109,7 @@ class Scope:
 
     def __init__(self) -> None:
         self._by_signature: dict[Signature, list[Clue]] = defaultdict(list)
+        self.source = OwnSource()
 
     def add(self, clue: Clue) -> None:
         alike = self._by_signature[clue.signature]
@@ -140,6 +147,8 @@ class Collector:
         if speaker.suite.test != test:
             speaker.begin_chain()
         if not text or speaker.is_scaffolding(text):
+            if speaker.suite.test and speaker.suite.part in ("report", "failures"):
+                self.tests[source, speaker.suite.test].source.read(body)
             if ".py" in body or "raise " in body:
                 speaker.frames.append(body[:_LONG_LINE])
             return
@@ -151,8 +160,17 @@ class Collector:
             speaker.remark(text)
         if signature:
             self._note(source, signature, number, line, text)
-        speaker.previous = text
+        speaker.before_previous, speaker.previous = speaker.previous, text
         speaker.frames.clear()
+
+    def finish(self) -> None:
+        """Only now is each test's source known, and with it the faults that the test made up."""
+        staged = self._ours.named("mocked-error")
+        for scope in self.tests.values():
+            for clue in scope.clues():
+                is_ours = clue.signature.origin is None and clue.signature.verdict != "user"
+                if is_ours and clue.raised and not clue.soft and scope.source.spells_out(clue.text):
+                    clue.signature = staged
 
     def _focus(self, text: str) -> str:
         """A huge line is many messages run together. Keep the one that matches, or its neighbours would colour it."""
@@ -170,8 +188,8 @@ class Collector:
         if speaker.asserting or (speaker.in_advice and shapes.LIST_ITEM.match(text)):
             return None
         speaker.asserting = speaker.chain_open and bool(shapes.ASSERTION.match(text))
-        frames = "\n".join(speaker.frames)
-        signature = self._ours.first_match(text, frames)
+        before = "\n".join((speaker.before_previous, speaker.previous, *speaker.frames))
+        signature = self._ours.first_match(text, before)
         if signature is None and not text.endswith(":"):
             speaker.in_advice = False
             return None
@@ -179,7 +197,7 @@ class Collector:
         speaker.in_advice = claim != text
         if shapes.is_code(text):
             return None
-        return signature if claim == text else self._ours.first_match(claim, frames)
+        return signature if claim == text else self._ours.first_match(claim, before)
 
     def _note(self, source: str, signature: Signature, number: int, line: str, text: str) -> None:
         speaker, position = self._speakers[source], next(self._counter)
@@ -199,7 +217,7 @@ class Collector:
         if suite.test is None:
             return self.general
         # A summary line is cut to the terminal's width, so it counts only where the full report is missing.
-        if suite.part == "summary" and (source, suite.test) in self.tests:
+        if suite.part == "summary" and (source, suite.test) in self.tests and self.tests[source, suite.test].clues():
             return None
         if suite.part == "summary" and text.endswith("...") and not text.lower().startswith("assert"):
             return self.general

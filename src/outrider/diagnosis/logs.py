@@ -36,6 +36,7 @@ def examine(blocks: Iterable[Block], rules: Sequence[Rule] = ()) -> Finding:
         expected = index + 1
         for number, line in block.lines():
             found.read(number, line)
+    found.finish()
 
     clue = weighing.decide(found)
     if clue is None:

@@ -54,7 +54,7 @@ class Signature(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=Tru
     explanation: str
     match: tuple[str, ...]
     unless: tuple[str, ...] = ()
-    within: str | None = None  # only for an exception whose last frames match this
+    within: str | None = None  # only where this matches the two lines before, or the frames between
     priority: int = 0  # among the rules that match one line; below 0 for catch-alls
     blames_node: bool = False
     examples: tuple[str, ...] = ()
@@ -93,15 +93,18 @@ class Rulebook:
         # In a block the lines still have their prefixes and line ends, so anchors must go. Words alone have none.
         self._for_blocks = self._for_lines if ours else self._compile("(?:)", "(?:)")
 
-    def first_match(self, line: str, frames: str = "") -> Signature | None:
+    def first_match(self, line: str, before: str = "") -> Signature | None:
         if not (found := self._for_lines.Match(line.encode())):
             return None
         patterns = [self._patterns[index] for index in found]
         owners = {each.owner for each in patterns} - {each.owner for each in patterns if each.excuses}
         signatures = (self.signatures[owner] for owner in sorted(owners))
         return next(
-            (each for each in signatures if not each.within or (frames and re2.search(each.within, frames))), None
+            (each for each in signatures if not each.within or (before and re2.search(each.within, before))), None
         )
+
+    def named(self, cause: str) -> Signature:
+        return next(each for each in self.signatures if each.cause == cause)
 
     def candidates(self, data: bytes) -> list[Pattern]:
         """The patterns that may match a line of a block. For ours, its words are enough."""

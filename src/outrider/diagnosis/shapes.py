@@ -53,8 +53,11 @@ _RETRY = r"""
       \bre-?trying\b | \bwill\ (?:be\ )?(?:retr|try\ again|reconnect) | \b(?:trying|retry)\ (?:again\ )?(?:in|after)\ \d
     | \btrying\ again | \bretry\ (?:loop|\#?\d) | \bback(?:ing)?[ -]off\ (?:for\ )?[\w.]+[(s] | \breconnecting\b
     | \b(?:tries|retries|attempts)\ (?:left|remaining) | \btrying\ to\ resume
+    | \b(?:attempt|try)\ \#?\d+(?:\ ?(?:/|of)\ ?\d+)?\)?\ failed | \bfailed\ (?:on\ |\()(?:attempt|try)\ \#?\d
 """
 _RETRYING = re.compile(_RETRY, re.VERBOSE | re.IGNORECASE)
+
+_LAST_TRY = re.compile(r"\b(?:attempt|try|retry) #?(\d{1,4}) ?(?:/|of) ?\1\b", re.IGNORECASE)
 
 _SOFT = re.compile(
     r"""
@@ -76,9 +79,13 @@ FRAME = re.compile(r'File "[^"]{1,500}", line \d+(?:, in \S+| in \S+)?$')
 ASSERTION = re.compile(r"(?:.{0,120}[]|] )?\s{0,40}(?:AssertionError|assert |Failed: )")
 TRACEBACK = re.compile(r"Traceback \(most recent call last\)")
 CHAIN_LINK = re.compile(r"During handling of the above exception|The above exception was the direct cause")
-DETAIL = re.compile(r"\s+\S|(?:caused by|reason|details?|(?:last|original|underlying) (?:error|exception))\b", re.I)
+DETAIL = re.compile(
+    r"\s+\S|(?:caused(?: by)?|reason|details?|(?:last|original|underlying) (?:error|exception))\b", re.I
+)
 ASIDE = re.compile(r"\s*(?:Exception ignored (?:in|on)|Error in atexit|--- Logging error ---)")
 THREAD = re.compile(r"\s*Exception in thread (?!\"main\")")
+# Libraries raise and catch these as they look for something, and then turn to the network.
+LOOK_UP = re.compile(r"(?:Key|Attribute|Index|Value)Error|unexpected keyword argument 'buffering'")
 LIST_ITEM = re.compile(r"\s*(?:[-*•]|\(?\d\)|\d\.)\s")
 
 
@@ -108,8 +115,12 @@ def without_advice(text: str) -> str:
 
 def is_soft(text: str) -> bool:
     """Whether the program reports this and means to go on."""
-    return _SOFT.search(text) is not None
+    return _SOFT.search(text) is not None and not is_last_try(text)
 
 
 def announces_retry(text: str) -> bool:
-    return _RETRYING.search(text) is not None
+    return _RETRYING.search(text) is not None and not is_last_try(text)
+
+
+def is_last_try(text: str) -> bool:
+    return _LAST_TRY.search(text) is not None

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from outrider.diagnosis import shapes
 from outrider.diagnosis.clues import Clue, Collector
 from outrider.diagnosis.rulebook import Kind
 
@@ -74,7 +75,8 @@ def _error_stands(error: Clue, clues: Sequence[Clue], all_steps: int) -> bool:
         return False
     if all_steps - error.all_steps >= _ANY_STEPS and clues[-1].all_steps - error.all_steps >= _ANY_STEPS:
         return False  # something else went wrong much later
-    wraps_symptom = error.kind in ("plain", "vague") and any(
+    says_little = error.kind == "vague" or (error.kind != "bug" and error.signature.cause == "exception")
+    wraps_symptom = says_little and any(
         clue.kind == "symptom" and clue.chain == error.chain and clue.position < error.position for clue in clues
     )
     return not wraps_symptom
@@ -101,7 +103,8 @@ def _outweighs(error: Clue, fault: Clue, errors: Sequence[Clue]) -> bool:
     if error.kind == "vague" or error.soft:
         return False
     if error.chain == fault.chain:
-        return error.kind == "firm"
+        met_while_handling_a_bug = error.kind == "bug" and error.position < fault.position and error.raised
+        return error.kind == "firm" or (met_while_handling_a_bug and not shapes.LOOK_UP.search(error.text))
     if error.position < fault.position:
         if _went_on(error, fault, _OWN_STEPS) or (_is_grumble(error) and not fault.soft):
             return False
@@ -110,6 +113,8 @@ def _outweighs(error: Clue, fault: Clue, errors: Sequence[Clue]) -> bool:
         return True
     if fault.kind == "hard":
         return not fault.raised and error.kind in ("firm", "bug")
+    if error.kind == "plain" and error.chatter == fault.chatter and shapes.is_last_try(fault.text):
+        return False
     # What a failed download leaves missing is missed at once, and then by every later step.
     return error.kind != "follow-on" or not any(
         other.kind in ("follow-on", "vague") and other.position > fault.position and _is_near(fault, other)

@@ -1,0 +1,35 @@
+"""Tell an error that a test made up from one that happened: its message stands in the test's own source."""
+
+import re
+from collections import deque
+
+_TEST_FILE = re.compile(r"(?:^|[/\\])(?:test_\w+|\w+_test|conftest)\.py$")
+_BEFORE_SOURCE = re.compile(r'\s*File "([^"]+)", line \d+|(\S+):\d+: in \S+$')
+_AFTER_SOURCE = re.compile(r"(\S+):\d+:(?: \w+)?$")  # pytest's long style names the file last
+_MESSAGE = re.compile(r"(?:Error|Exception|Timeout): (?:\[Errno -?\d+\] )?(.{12,})")
+_MAX_LINES = 200
+_MAX_LINE = 500
+
+
+class OwnSource:
+    """The lines of test files that the report of one failed test lists."""
+
+    def __init__(self) -> None:
+        self._lines: deque[str] = deque(maxlen=_MAX_LINES)
+        self._unplaced: deque[str] = deque(maxlen=_MAX_LINES)
+        self._in_test_file = False
+
+    def read(self, line: str) -> None:
+        line = line[:_MAX_LINE]
+        if frame := _BEFORE_SOURCE.match(line):
+            self._in_test_file = bool(_TEST_FILE.search(frame[1] or frame[2]))
+        elif place := _AFTER_SOURCE.match(line):
+            if _TEST_FILE.search(place[1]):
+                self._lines += self._unplaced
+            self._unplaced.clear()
+        elif line[0] in " >" and '" in ' not in line and "' in " not in line:  # not locals, nor a look for a message
+            (self._lines if self._in_test_file else self._unplaced).append(line)
+
+    def spells_out(self, error: str) -> bool:
+        message = _MESSAGE.search(error, 0, _MAX_LINE)
+        return message is not None and any(message[1] in line for line in self._lines)
