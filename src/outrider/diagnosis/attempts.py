@@ -64,7 +64,7 @@ def _how_it_ended(job: Job, attempt: AttemptState, log: Path, rules: Sequence[Ru
         return _not_done(exits) or _PASSED
     if any(record.log_full for record in exits):
         return Judgement(
-            "infra", "disk-full", "The disk that holds the job's log is full.", "no space left for the log"
+            "infra", "log-disk-full", "The disk that holds the job's log is full.", "no space left for the log"
         )
     return _explain(job, attempt, log, rules)
 
