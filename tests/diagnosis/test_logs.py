@@ -1,5 +1,6 @@
 """Whole logs, in which the cause is not simply the first or the last match."""
 
+import json
 import textwrap
 
 import pytest
@@ -175,6 +176,20 @@ CASES = {
         DURING,
         raised("ConnectionError: HTTPConnectionPool(host='localhost', port=81): Connection refused"),
     ),
+    "a fault that is a test's parameter": ("mocked-error", failed_test(f"test_a[{ECC}]", ECC)),
+    "a test whose child could not download": (
+        "dns",
+        failed_test("test_a", "subprocess.CalledProcessError: status 6", captured=f"{DNS}\nbye"),
+    ),
+    "a traceback in a box": (
+        "network",
+        "╭─ Traceback (most recent call last) ─╮",
+        "│ http/client.py:9 in begin │",
+        f"│ known = {ECC!r} │",
+        "╰─╯",
+        "ConnectionResetError: [Errno 104] Connection reset by peer",
+    ),
+    "a chain of tracebacks in one line of JSON": ("http-server-error", json.dumps(raised(HUB) + FROM + raised("X"))),
     "a small /dev/shm": ("shared-memory", "ncclSystemError: System call failed", "failed to extend /dev/shm/nccl-a"),
     "a dead link": ("fabric-link", "ncclSystemError: System call failed", FABRIC),
     "an errno inside a longer word": ("not-found", "FileNotFoundError"),

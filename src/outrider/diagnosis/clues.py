@@ -11,7 +11,7 @@ from outrider.diagnosis.staging import OwnSource
 from outrider.diagnosis.suites import Suite
 
 _LONG_LINE = OVERLAP - 100  # so that every piece of a line that was cut counts as long
-_FRAMES = 6
+_FRAMES = 12
 _CLUES_AT_EACH_END = 25  # of one signature in one scope; those between add nothing but time
 
 
@@ -46,6 +46,8 @@ class Speaker:
         if self.frame_column is not None and text.startswith("  ", self.frame_column):
             return True
         self.frame_column = None
+        if self.in_traceback and text[0] in "│╰":  # Rich draws its tracebacks in a box
+            return True
         if shapes.CHAIN_LINK.search(text):
             self.in_traceback, self.asserting = True, False
         elif shapes.TRACEBACK.search(text):
@@ -55,7 +57,7 @@ class Speaker:
                 self.retrying = shapes.announces_retry(self.previous)
                 self.warned = self.retrying or bool(shapes.THREAD.match(self.previous))
             self.in_traceback = True
-            return text.endswith("last):")
+            return text.endswith(("last):", "─╮"))
         else:
             return False
         return True
@@ -117,6 +119,9 @@ class Scope:
             del alike[_CLUES_AT_EACH_END]
         alike.append(clue)
 
+    def has(self, cause: str) -> bool:
+        return any(signature.cause == cause for signature in self._by_signature)
+
     def clues(self) -> list[Clue]:
         return sorted(itertools.chain(*self._by_signature.values()), key=lambda clue: clue.position)
 
@@ -166,10 +171,10 @@ class Collector:
     def finish(self) -> None:
         """Only now is each test's source known, and with it the faults that the test made up."""
         staged = self._ours.named("mocked-error")
-        for scope in self.tests.values():
+        for (_, name), scope in self.tests.items():
             for clue in scope.clues():
                 is_ours = clue.signature.origin is None and clue.signature.verdict != "user"
-                if is_ours and clue.raised and not clue.soft and scope.source.spells_out(clue.text):
+                if is_ours and clue.raised and not clue.soft and scope.source.spells_out(clue.text, name):
                     clue.signature = staged
 
     def _focus(self, text: str) -> str:
@@ -207,7 +212,8 @@ class Collector:
         elif signature.kind == "recovery":
             speaker.recovered = position
         elif signature.kind != "noise" and (scope := self._scope(source, text)):
-            clue = Clue(signature, speaker, line, number, position, _is_soft(speaker, signature, text), self.all_steps)
+            soft = _is_soft(speaker, signature, text, scope)
+            clue = Clue(signature, speaker, line, number, position, soft, self.all_steps)
             scope.add(clue)
             if signature.kind != "remark":
                 speaker.latest = clue
@@ -224,9 +230,11 @@ class Collector:
         return self.tests[source, suite.test]
 
 
-def _is_soft(speaker: Speaker, signature: Signature, text: str) -> bool:
+def _is_soft(speaker: Speaker, signature: Signature, text: str, scope: Scope) -> bool:
     if speaker.aside:
         return True
-    if signature.verdict != "user" and (speaker.warned or speaker.suite.part == "captured"):
+    # What a test printed is not why it failed, unless a child of the test printed it and failed.
+    only_printed = speaker.suite.part == "captured" and not scope.has("child-failed")
+    if signature.verdict != "user" and (speaker.warned or only_printed):
         return True
     return not speaker.chain_open and shapes.is_soft(text)

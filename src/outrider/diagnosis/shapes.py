@@ -78,7 +78,7 @@ EXCEPTION = re.compile(
 FRAME = re.compile(r'File "[^"]{1,500}", line \d+(?:, in \S+| in \S+)?$')
 ASSERTION = re.compile(r"(?:.{0,120}[]|] )?\s{0,40}(?:AssertionError|assert |Failed: )")
 TRACEBACK = re.compile(r"Traceback \(most recent call last\)")
-CHAIN_LINK = re.compile(r"During handling of the above exception|The above exception was the direct cause")
+CHAIN_LINK = re.compile(r"(?:During handling of the above exception|The above exception was the direct cause).{0,50}$")
 DETAIL = re.compile(
     r"\s+\S|(?:caused(?: by)?|reason|details?|(?:last|original|underlying) (?:error|exception))\b", re.I
 )

@@ -1,4 +1,4 @@
-"""Tell an error that a test made up from one that happened: its message stands in the test's own source."""
+"""Tell an error that a test made up from one that happened: its message stands in the test's own source or name."""
 
 import re
 from collections import deque
@@ -30,6 +30,6 @@ class OwnSource:
         elif line[0] in " >" and '" in ' not in line and "' in " not in line:  # not locals, nor a look for a message
             (self._lines if self._in_test_file else self._unplaced).append(line)
 
-    def spells_out(self, error: str) -> bool:
+    def spells_out(self, error: str, test_name: str) -> bool:
         message = _MESSAGE.search(error, 0, _MAX_LINE)
-        return message is not None and any(message[1] in line for line in self._lines)
+        return message is not None and any(message[1] in line for line in (test_name, *self._lines))
