@@ -24,6 +24,14 @@ def test_attempts_of_one_shape_go_in_as_one_array(driver):
     assert tasks[2].file("log").resolve() == attempts[3].folder / "output.log"
 
 
+def test_the_agent_is_compiled_before_a_crowd_of_jobs_would_each_do_it(driver):
+    driver.submit(driver.attempts())
+    assert not list(driver.run.folder.rglob("*.pyc"))
+    driver.submit(driver.attempts(8))
+
+    assert list(driver.run.folder.rglob("agent.*.pyc"))
+
+
 def test_arrays_shrink_to_the_clusters_largest(driver):
     driver.slurm.array_limit = 7
     driver.submit(driver.attempts(20))

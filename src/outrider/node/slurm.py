@@ -6,7 +6,6 @@ import itertools
 import json
 import os
 import re
-import socket
 import subprocess
 import time
 from contextlib import suppress
@@ -54,7 +53,7 @@ def run(submission: str, batch_node: str | None, environ: dict[str, str]) -> int
                 del environ[name]
     elif launch.script is not None and environ.get("SLURM_JOB_NUM_NODES", "1") != "1":
         nodes = _ask(["scontrol", "show", "hostnames", environ["SLURM_JOB_NODELIST"]], environ, 10).split()
-        launch.nodes, place.address = len(nodes) or launch.nodes, socket.gethostname()
+        launch.nodes, place.address = len(nodes) or launch.nodes, os.uname().nodename
     agent = Agent(launch, place, FolderOutbox(os.path.join(os.path.dirname(submission), "inbox")))
     agent.watch.nodes_by_rank = nodes or agent.watch.nodes_by_rank
     status = serve(agent)

@@ -17,6 +17,8 @@ from outrider.model.backend import Attempt, RunContext
 from outrider.model.errors import InfraError
 from outrider.node.files import win_claim
 
+_CROWD = 4  # files of one submit, which has one for each task
+
 
 class DirectSite(Site):
     def __init__(self, environ: Mapping[str, str]) -> None:
@@ -80,6 +82,7 @@ class DirectShare(Share):
     def __init__(self, run: RunContext, inbox: Path) -> None:
         self._run = run
         self._inbox = Inbox(inbox)
+        self._uncompiled: Path | None = None
 
     @property
     def home(self) -> str:
@@ -92,10 +95,14 @@ class DirectShare(Share):
         with _failing_as_infra("prepare the run folder"):
             self._inbox.folder.mkdir(parents=True, exist_ok=True)
             bundle.install(agent.parent)
+        self._uncompiled = agent
 
     async def write(self, files: Mapping[Path, bytes | Link]) -> None:
         with _failing_as_infra("write to the run folder"):
             await asyncio.to_thread(_write, files)
+        if self._uncompiled and len(files) > _CROWD:
+            agent, self._uncompiled = self._uncompiled, None
+            await asyncio.to_thread(_compile, agent)
 
     async def remove(self, paths: Sequence[Path]) -> None:
         with _failing_as_infra("tidy the run folder"):
@@ -130,6 +137,13 @@ def _write(files: Mapping[Path, bytes | Link]) -> None:
             draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
             draft.write_bytes(content)
             draft.replace(path)
+
+
+def _compile(agent: Path) -> None:
+    """Agents that start together would each do this, which costs more than all else that they do."""
+    import compileall
+
+    compileall.compile_dir(agent, maxlevels=1, quiet=2)
 
 
 def _remove(paths: Sequence[Path]) -> None:
