@@ -118,6 +118,8 @@ class Family:
                 newest = int(read_proc("", "loadavg").split()[-1])
                 if 0 <= newest - self._groups[0] < 64:
                     return [pid for pid in range(self._groups[0], newest + 1) if _is_process(pid)]
+                if newest > self._groups[0]:  # many jobs are starting on this node
+                    return [pid for pid in all_pids() if pid >= self._groups[0]]
         return all_pids()
 
 
