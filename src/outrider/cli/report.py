@@ -5,7 +5,6 @@ from pathlib import Path
 import click
 
 from outrider import journal, reports
-from outrider.model.state import RunState
 from outrider.reports import baseline as baselines
 from outrider.reports import markdown
 from outrider.runner.registry import find_run
@@ -26,18 +25,16 @@ def report(folder: Path | None, baseline: Path | None) -> None:
     """
     folder = find_run(folder)
     earlier = baselines.load(baseline) if baseline else None
+    size = journal.journal_size(folder)
     state = journal.read_state(folder)
     try:
-        state = _rebuild(state, folder)
+        reports.write_all(state, folder)
+        # The run may have ended meanwhile, and then this has just replaced its final reports with older ones.
+        if state.exit_code is None and journal.journal_size(folder) != size:
+            del state  # two would double the memory
+            state = journal.read_state(folder)
+            if state.exit_code is not None:
+                reports.write_all(state, folder)
     except OSError as error:  # a colleague's folder, say: the Markdown needs only to read it
         click.echo(f"outrider: cannot rebuild the reports in {folder}: {error.strerror or error}", err=True)
     click.echo(markdown.render(state, folder, earlier), nl=False)
-
-
-def _rebuild(state: RunState, folder: Path) -> RunState:
-    reports.write_all(state, folder)
-    # The run may have ended meanwhile, and then this has just replaced its final reports with older ones.
-    if state.exit_code is None and (latest := journal.read_state(folder)).exit_code is not None:
-        reports.write_all(latest, folder)
-        return latest
-    return state
