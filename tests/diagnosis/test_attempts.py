@@ -51,6 +51,7 @@ def outcome(judgement):
             ("unclear", "workspace-timeout"),
             ("unclear", "workspace-timeout"),
         ),
+        (node(code=1, log_full=True), "exited", ("infra", "log-disk-full"), ("infra", "log-disk-full")),
         (node(code=75, phase="workspace"), "exited", ("infra", "workspace-timeout"), ("infra", "workspace-timeout")),
         (node(code=2, phase="workspace"), "exited", ("user", "workspace"), ("user", "workspace")),
         (node(code=124, phase="setup"), "exited", ("user", "exit"), ("user", "exit")),

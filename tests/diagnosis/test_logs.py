@@ -30,6 +30,10 @@ def failed_test(name, error, source="run()", captured=""):
     return text + (f"\n----- Captured stderr call -----\n{captured}" if captured else "")
 
 
+def failed_rank(rank):
+    return f"  rank      : {rank} (local_rank: {rank})\n  exitcode  : 1 (pid: 7)"
+
+
 def judged(*parts, rules=()):
     return examine(blocks.of_text("\n".join(parts)), rules).judgement
 
@@ -190,6 +194,24 @@ CASES = {
         "ConnectionResetError: [Errno 104] Connection reset by peer",
     ),
     "a chain of tracebacks in one line of JSON": ("http-server-error", json.dumps(raised(HUB) + FROM + raised("X"))),
+    "a fault that a test keeps in a constant": (
+        "mocked-error",
+        failed_test("test_a", ECC, "raise RuntimeError(FAULT)").replace("t.py", "test_a.py"),
+    ),
+    "a rank that chose to exit": ("exit", raised(PEER, prefix="[rank0]: "), failed_rank(1)),
+    "a rank that exited of a lost peer": ("lost-peer", raised(PEER, prefix="[rank0]: "), failed_rank(0)),
+    "retried in vain, then missed": (
+        "dns",
+        f"WARNING: retrying: {DNS}",
+        "ERROR: No matching distribution found for a",
+        raised("ModuleNotFoundError: No module named 'a'"),
+    ),
+    "a fault, then half a file": ("dns", DNS, raised("tarfile.ReadError: empty file")),
+    "a download whose refusal was only a warning": (
+        "http-client-error",
+        "WARNING: HTTP Error 404: Not Found",
+        "ERROR: could not download https://files.example.org/a",
+    ),
     "a small /dev/shm": ("shared-memory", "ncclSystemError: System call failed", "failed to extend /dev/shm/nccl-a"),
     "a dead link": ("fabric-link", "ncclSystemError: System call failed", FABRIC),
     "an errno inside a longer word": ("not-found", "FileNotFoundError"),

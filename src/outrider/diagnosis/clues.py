@@ -211,12 +211,20 @@ class Collector:
             self.all_steps += 1
         elif signature.kind == "recovery":
             speaker.recovered = position
+        elif signature.cause == "exit" and not self._left_no_traceback(speaker.previous):
+            return
         elif signature.kind != "noise" and (scope := self._scope(source, text)):
             soft = _is_soft(speaker, signature, text, scope)
             clue = Clue(signature, speaker, line, number, position, soft, self.all_steps)
             scope.add(clue)
             if signature.kind != "remark":
                 speaker.latest = clue
+
+    def _left_no_traceback(self, line: str) -> bool:
+        """Whether the rank on this line of torchrun's summary printed no traceback, where other ranks did."""
+        rank = shapes.FAILED_RANK.match(line)
+        with_traceback = {source for source in self._speakers if source.startswith("[rank")}
+        return bool(rank and with_traceback and f"[rank{rank[1]}]:" not in with_traceback)
 
     def _scope(self, source: str, text: str) -> Scope | None:
         suite = self._speakers[source].suite

@@ -69,7 +69,6 @@ class Signature(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=Tru
 class Pattern(NamedTuple):
     owner: int  # the index of its signature
     text: str
-    excuses: bool  # it is one of the signature's `unless`
 
 
 class Rulebook:
@@ -83,12 +82,7 @@ class Rulebook:
         self.signatures = signatures
         self._ours = ours
         self._options = _options(ours=ours)
-        self._patterns = [
-            Pattern(owner, text, excuses)
-            for owner, signature in enumerate(signatures)
-            for texts, excuses in ((signature.match, False), (signature.unless, True))
-            for text in texts
-        ]
+        self._patterns = [Pattern(owner, text) for owner, each in enumerate(signatures) for text in each.match]
         self._for_lines = self._compile(_MESSAGE_START if ours else "^", "$")
         # In a block the lines still have their prefixes and line ends, so anchors must go. Words alone have none.
         self._for_blocks = self._for_lines if ours else self._compile("(?:)", "(?:)")
@@ -96,12 +90,13 @@ class Rulebook:
     def first_match(self, line: str, before: str = "") -> Signature | None:
         if not (found := self._for_lines.Match(line.encode())):
             return None
-        patterns = [self._patterns[index] for index in found]
-        owners = {each.owner for each in patterns} - {each.owner for each in patterns if each.excuses}
-        signatures = (self.signatures[owner] for owner in sorted(owners))
-        return next(
-            (each for each in signatures if not each.within or (before and re2.search(each.within, before))), None
-        )
+        for owner in sorted({self._patterns[index].owner for index in found}):
+            signature = self.signatures[owner]
+            if signature.within and not _within(signature).Match(before.encode()):
+                continue
+            if not (signature.unless and _unless(signature).Match(line.encode())):
+                return signature
+        return None
 
     def named(self, cause: str) -> Signature:
         return next(each for each in self.signatures if each.cause == cause)
@@ -109,7 +104,7 @@ class Rulebook:
     def candidates(self, data: bytes) -> list[Pattern]:
         """The patterns that may match a line of a block. For ours, its words are enough."""
         found = self._for_blocks.Match(data, potential=self._ours) or ()
-        return [self._patterns[index] for index in found if not self._patterns[index].excuses]
+        return [self._patterns[index] for index in found]
 
     def position(self, signature: Signature, line: str) -> int:
         data = line.encode()
@@ -118,11 +113,7 @@ class Rulebook:
         return len(data[:start].decode(errors="ignore"))
 
     def _compile(self, start: str, end: str) -> Any:
-        compiled = re2.Filter()
-        for pattern in self._patterns:
-            compiled.Add(_with_anchors(pattern.text, start, end).encode(), self._options)
-        compiled.Compile()
-        return compiled
+        return _any_of([_with_anchors(each.text, start, end) for each in self._patterns], self._options)
 
 
 @functools.cache
@@ -148,6 +139,25 @@ def _signature(rule: Rule) -> Signature:
         raise InputError(f"rule {rule.cause!r}: match = {rule.match!r} is not a valid RE2 pattern") from None
     explanation = f"The log matches the configured rule {rule.cause!r}."
     return Signature(rule.cause, "configured", explanation, (rule.match,), blames_node=rule.blame_node, origin=rule)
+
+
+@functools.cache
+def _unless(signature: Signature) -> Any:
+    """Compiled on first use, since only a line that matches the signature needs it."""
+    return _any_of([_with_anchors(text, _MESSAGE_START, "$") for text in signature.unless], _options(ours=True))
+
+
+@functools.cache
+def _within(signature: Signature) -> Any:
+    return _any_of([signature.within or ""], None)
+
+
+def _any_of(patterns: Sequence[str], options: Any) -> Any:
+    compiled = re2.Filter()
+    for pattern in patterns:
+        compiled.Add(pattern.encode(), options)
+    compiled.Compile()
+    return compiled
 
 
 def _options(*, ours: bool) -> Any:

@@ -55,6 +55,7 @@ _RETRY = r"""
     | \b(?:tries|retries|attempts)\ (?:left|remaining) | \btrying\ to\ resume
     | \b(?:attempt|try)\ \#?\d+(?:\ ?(?:/|of)\ ?\d+)?\)?\ failed | \bfailed\ (?:on\ |\()(?:attempt|try)\ \#?\d
 """
+_RETRY_WORDS = ("try", "tri", "back", "reconnect", "attempt")
 _RETRYING = re.compile(_RETRY, re.VERBOSE | re.IGNORECASE)
 
 _LAST_TRY = re.compile(r"\b(?:attempt|try|retry) #?(\d{1,4}) ?(?:/|of) ?\1\b", re.IGNORECASE)
@@ -86,6 +87,7 @@ ASIDE = re.compile(r"\s*(?:Exception ignored (?:in|on)|Error in atexit|--- Loggi
 THREAD = re.compile(r"\s*Exception in thread (?!\"main\")")
 # Libraries raise and catch these as they look for something, and then turn to the network.
 LOOK_UP = re.compile(r"(?:Key|Attribute|Index|Value)Error|unexpected keyword argument 'buffering'")
+FAILED_RANK = re.compile(r"\s*rank +: (\d+) \(local_rank")
 LIST_ITEM = re.compile(r"\s*(?:[-*•]|\(?\d\)|\d\.)\s")
 
 
@@ -119,7 +121,9 @@ def is_soft(text: str) -> bool:
 
 
 def announces_retry(text: str) -> bool:
-    return _RETRYING.search(text) is not None and not is_last_try(text)
+    lower = text.lower()
+    may_announce = any(word in lower for word in _RETRY_WORDS)  # far quicker than the pattern, on every line
+    return may_announce and _RETRYING.search(text) is not None and not is_last_try(text)
 
 
 def is_last_try(text: str) -> bool:

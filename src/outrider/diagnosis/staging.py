@@ -6,7 +6,7 @@ from collections import deque
 _TEST_FILE = re.compile(r"(?:^|[/\\])(?:test_\w+|\w+_test|conftest)\.py$")
 _BEFORE_SOURCE = re.compile(r'\s*File "([^"]+)", line \d+|(\S+):\d+: in \S+$')
 _AFTER_SOURCE = re.compile(r"(\S+):\d+:(?: \w+)?$")  # pytest's long style names the file last
-_MESSAGE = re.compile(r"(?:Error|Exception|Timeout): (?:\[Errno -?\d+\] )?(.{12,})")
+_MESSAGE = re.compile(r"(\w{0,60}(?:Error|Exception|Timeout)): (?:\[Errno -?\d+\] )?(.{12,})")
 _MAX_LINES = 200
 _MAX_LINE = 500
 
@@ -32,4 +32,7 @@ class OwnSource:
 
     def spells_out(self, error: str, test_name: str) -> bool:
         message = _MESSAGE.search(error, 0, _MAX_LINE)
-        return message is not None and any(message[1] in line for line in (test_name, *self._lines))
+        if message is None:
+            return False
+        from_constant = re.compile(rf"raise [\w.]*{message[1]}\([A-Z][A-Z_]+\)")
+        return any(message[2] in line or from_constant.search(line) for line in (test_name, *self._lines))

@@ -95,11 +95,19 @@ def _fault_stands(fault: Clue, errors: Sequence[Clue], all_steps: int) -> bool:
     if not fault.soft or fault.raised:
         return True
     # A warning counts only where it is the last word, or where the program then gives up.
-    gave_up = any(error.kind == "vague" and not error.soft and _is_near(fault, error) for error in errors)
-    return gave_up or fault.speaker.chatter == fault.chatter
+    return _gave_up(fault, errors) or fault.speaker.chatter == fault.chatter
+
+
+def _gave_up(fault: Clue, errors: Sequence[Clue]) -> bool:
+    return any(
+        error.kind == "vague" and not error.soft and error.position > fault.position and _is_near(fault, error)
+        for error in errors
+    )
 
 
 def _outweighs(error: Clue, fault: Clue, errors: Sequence[Clue]) -> bool:
+    if error.kind == "firm" and fault.signature.cause == "failed-download" and _is_near(error, fault):
+        return True  # the reason that the download did not give, if only in a warning
     if error.kind == "vague" or error.soft:
         return False
     if error.chain == fault.chain:
@@ -109,7 +117,7 @@ def _outweighs(error: Clue, fault: Clue, errors: Sequence[Clue]) -> bool:
         if _went_on(error, fault, _OWN_STEPS) or (_is_grumble(error) and not fault.soft):
             return False
         return fault.soft or fault.kind == "transient" or error.kind in ("firm", "bug")
-    if fault.soft or _went_on(fault, error):
+    if (fault.soft and not _gave_up(fault, errors)) or _went_on(fault, error):
         return True
     if fault.kind == "hard":
         return not fault.raised and error.kind in ("firm", "bug")
