@@ -153,3 +153,15 @@ def test_doctor_says_how_to_mend_what_it_finds(project, monkeypatch):
     monkeypatch.setenv("OUTRIDER_STATE_DIR", str(project.folder / "file" / "state"))
 
     assert "fix: set OUTRIDER_STATE_DIR" in outrider("doctor", status=1).stdout
+
+
+@pytest.mark.system
+def test_running_out_of_file_descriptors_ends_the_run_and_does_not_hang_it(project):
+    project.write("[jobs.a]\ncommand = 'sleep 1'\nrepeat = 40\nstall_timeout = '1m'\nretries = 0")
+    limited = ["sh", "-c", 'ulimit -n 64; exec "$@"', "sh", *OUTRIDER, "run", "scenario.toml", "--out=run", "-j40"]
+
+    subprocess.run(limited, capture_output=True, timeout=120)
+
+    outcomes = [job["outcome"] for job in results(project.out).values()]
+    assert "errored" in outcomes
+    assert None not in outcomes

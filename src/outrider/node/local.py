@@ -12,7 +12,7 @@ import signal
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from queue import SimpleQueue
 
 from .agent import Agent
@@ -38,11 +38,11 @@ class _Threads:
         self._idle: list[None] = []  # an entry for each; append and pop are atomic
 
     def run(self, work: Callable[[], None]) -> None:
-        self._work.put(work)
         if self._idle:
             self._idle.pop()
         else:
             threading.Thread(target=self._serve, daemon=True).start()
+        self._work.put(work)
 
     def _serve(self) -> None:
         while True:
@@ -111,17 +111,22 @@ class Host(Outbox):
 
     def _start(self, launch: Launch, log_path: str, nodes: list[str], gpus: list[list[str]] | None) -> None:
         self.send({"attempt": launch.name, "kind": "accepted", "gpus": gpus})
-        try:
-            log = _open_log(log_path)
-        except OSError as error:
-            self.send({"attempt": launch.name, "kind": "gone", "error": str(error)})
-            return
-        board = Board() if len(nodes) > 1 else None
-        agents = self._agents[launch.name] = []
-        for rank, node in enumerate(nodes):
-            environ = self._environ if gpus is None else {**self._environ, "CUDA_VISIBLE_DEVICES": ",".join(gpus[rank])}
-            agents.append(Agent(launch, Place(node=node, environ=environ, rank=rank, board=board, output=log), self))
-        self._threads.run(lambda: self._escort(launch.name, log))
+        with ExitStack() as undo:
+            try:
+                log = _open_log(log_path)
+                undo.callback(os.close, log)
+                board = Board() if len(nodes) > 1 else None
+                agents = []
+                for rank, node in enumerate(nodes):
+                    devices = {} if gpus is None else {"CUDA_VISIBLE_DEVICES": ",".join(gpus[rank])}
+                    place = Place(node=node, environ={**self._environ, **devices}, rank=rank, board=board, output=log)
+                    agents.append(Agent(launch, place, self))
+                self._agents[launch.name] = agents
+                undo.callback(self._agents.pop, launch.name)
+                self._threads.run(lambda: self._escort(launch.name, log))
+                undo.pop_all()
+            except (OSError, RuntimeError) as error:  # out of disk, descriptors or threads
+                self.send({"attempt": launch.name, "kind": "gone", "error": str(error)})
 
     def _escort(self, name: str, log: int) -> None:
         first, *others = self._agents[name]
@@ -155,19 +160,26 @@ def _raise_open_file_limit() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (4096 if hard < 0 else min(4096, hard), hard))
 
 
+def _die(failure: threading.ExceptHookArgs) -> None:
+    import traceback
+
+    traceback.print_exception(failure.exc_type, failure.exc_value, failure.exc_traceback)
+    os._exit(1)
+
+
 def main(events_path: str) -> None:
     _raise_open_file_limit()
     host = Host(os.open(events_path, os.O_WRONLY | os.O_APPEND))
     signal.signal(signal.SIGTERM, host.pass_on_sigterm)
     for number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):  # jobs would inherit a shell's SIG_IGN
         signal.signal(number, lambda *_: None)
-    watcher = threading.Thread(target=host.watch_until_idle)
+    # A host that has lost a thread would hang the run, whereas the runner knows what to do about a dead one.
+    threading.excepthook = _die
+    watcher = threading.Thread(target=host.watch_until_idle, daemon=True)
     watcher.start()
-    try:
-        for line in sys.stdin.buffer:
-            if line.endswith(b"\n"):  # the runner may have died halfway through one
-                host.obey(json.loads(line))
-    finally:
-        host.send({"kind": "closed"})
-        host.closed = True
+    for line in sys.stdin.buffer:
+        if line.endswith(b"\n"):  # the runner may have died halfway through one
+            host.obey(json.loads(line))
+    host.send({"kind": "closed"})
+    host.closed = True
     watcher.join()
