@@ -1,12 +1,15 @@
 import asyncio
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 
 import outrider
 from outrider import Job
 from outrider.api.jobs import JobKeys
+from outrider.runner import loop
 from outrider.spec.keys import JOB_KEYS
 from tests.support import is_alive, wait_until, write_scenario
 
@@ -89,3 +92,12 @@ def test_the_typed_keys_are_the_scenarios_keys():
 
 def test_every_public_name_resolves():
     assert [name for name in outrider.__all__ if getattr(outrider, name).__name__.rpartition(".")[2] != name] == []
+
+
+def test_a_clock_that_is_set_back_does_not_hold_up_the_timers(tmp_path, monkeypatch):
+    first = Job("first", "until [ -e go ]; do sleep 0.02; done")
+    with outrider.start([first, Job("delayed", "true", needs="first", delay="0.1s")]) as run:
+        monkeypatch.setattr(loop, "time", SimpleNamespace(time=lambda: time.time() - 86400))
+        (tmp_path / "go").touch()
+
+        assert run.wait(timeout=60).exit_code == 0

@@ -51,6 +51,7 @@ class Runner:
         self._wake_from_any_thread: Callable[[], object] = lambda: None
         self._woken = asyncio.Event()
         self._judges = asyncio.Semaphore(_JUDGES)
+        self._clock_lag = 0.0
         self._committer = Committer(tenure.journal)
 
         run = context_of(self._state, tenure.folder)
@@ -125,19 +126,25 @@ class Runner:
 
     async def _decide(self) -> None:
         loop = asyncio.get_running_loop()
-        core = Core(self._state, time.time(), {name: each.default_parallel for name, each in self._backends.items()})
+        core = Core(self._state, self._now(), {name: each.default_parallel for name, each in self._backends.items()})
         self._look_for_cancel()
         while True:
             self._woken.clear()
             events = [self._events.popleft() for _ in range(len(self._events))]
-            self._commit(*core.step(events, max(time.time(), self._state.updated)))
+            self._commit(*core.step(events, self._now()))
             if core.at_rest:
                 return
             alarm = core.next_alarm()
-            timer = None if alarm is None else loop.call_later(alarm - time.time(), self._woken.set)
+            timer = None if alarm is None else loop.call_later(alarm - self._now(), self._woken.set)
             await self._woken.wait()
             if timer:
                 timer.cancel()
+
+    def _now(self) -> float:
+        """Never before the journal's last entry, and still moving, even where our clock is behind its writer's."""
+        clock = time.time()
+        self._clock_lag = max(self._clock_lag, self._state.updated - clock)
+        return clock + self._clock_lag
 
     def _commit(self, entry: Entry, commands: list[Command]) -> None:
         for command in self._committer.commit(entry, commands):
