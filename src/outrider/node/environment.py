@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import _socket  # `socket` itself takes a tenth of the agent's start to import
 import os
-import socket
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -83,6 +83,9 @@ def exported_changes(before: Mapping[str, str], dump: str) -> dict[str, str | No
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
+    probe = _socket.socket()
+    try:
         probe.bind(("", 0))
         return int(probe.getsockname()[1])
+    finally:
+        probe.close()
