@@ -76,10 +76,10 @@ class Speaker:
         self.chain = object()
         self.chain_open = self.aside = self.warned = self.retrying = self.asserting = False
 
-    def remark(self, text: str) -> None:
+    def remark(self, text: str, announces_retry: bool) -> None:
         """Count a line as chatter, unless it says "retrying", and so speaks of the error just before it."""
         clue = self.latest
-        if not shapes.announces_retry(text):
+        if not announces_retry:
             self.chatter += not (self.chain_open or self.in_advice or text[0].isspace())
         elif clue and clue.signature.verdict != "user" and self.chatter - clue.chatter <= 2:
             clue.soft, clue.raised = True, False
@@ -161,8 +161,9 @@ class Collector:
             text = self._focus(text)
         speaker.follow_chain(text)
         signature = self._match(speaker, text, line)
-        if signature is None or signature.kind == "remark" or shapes.announces_retry(text):
-            speaker.remark(text)
+        announces_retry = shapes.announces_retry(text)
+        if signature is None or signature.kind == "remark" or announces_retry:
+            speaker.remark(text, announces_retry)
         if signature:
             self._note(source, signature, number, line, text)
         speaker.before_previous, speaker.previous = speaker.previous, text

@@ -39,22 +39,22 @@ _CODE = re.compile(
 )
 
 _ADVICE = re.compile(
-    r"""(?:^|(?<=[.!:;\]]\ )|(?<=\())\s{0,40}(?:
+    r"""(?<![a-z])(?:(?:^|(?<=[.!:;\]]\ )|(?<=\())\s{0,40}(?:
       (?:hint|tip|note|help|advice|suggestion|troubleshooting|usage\ note)s?\ ?: | if\ (?:you|this|the|it|that|a|an)\b
     | (?:this|it|that|which)\ (?:\w+\ )?(?:may|might|can|could|usually|often|typically)\b
     | (?:please\ )?(?:make\ sure|ensure|consider|check\ (?:that|if|whether|your|for))\b | in\ case\ of\b
     | for\ (?:debugging|troubleshooting|more\ (?:info|details))
     )(?:.*?(?:[a-z)]{2}\.(?=\ )|\\n)|.*)   # to the end of the sentence
-    | \b(?:possible|potential|common|likely|typical)\ (?:root\ )?(?:cause|reason)s\b.*""",
+    | \b(?:possible|potential|common|likely|typical)\ (?:root\ )?(?:cause|reason)s\b.*)""",
     re.VERBOSE | re.IGNORECASE,
 )
 
-_RETRY = r"""
-      \bre-?trying\b | \bwill\ (?:be\ )?(?:retr|try\ again|reconnect) | \b(?:trying|retry)\ (?:again\ )?(?:in|after)\ \d
-    | \btrying\ again | \bretry\ (?:loop|\#?\d) | \bback(?:ing)?[ -]off\ (?:for\ )?[\w.]+[(s] | \breconnecting\b
-    | \b(?:tries|retries|attempts)\ (?:left|remaining) | \btrying\ to\ resume
-    | \b(?:attempt|try)\ \#?\d+(?:\ ?(?:/|of)\ ?\d+)?\)?\ failed | \bfailed\ (?:on\ |\()(?:attempt|try)\ \#?\d
-"""
+_RETRY = r"""\b(?=[abfrtw])(?:   # the first letters of what follows, for speed
+      re-?trying\b | will\ (?:be\ )?(?:retr|try\ again|reconnect) | (?:trying|retry)\ (?:again\ )?(?:in|after)\ \d
+    | trying\ again | retry\ (?:loop|\#?\d) | back(?:ing)?[ -]off\ (?:for\ )?[\w.]+[(s] | reconnecting\b
+    | (?:tries|retries|attempts)\ (?:left|remaining) | trying\ to\ resume
+    | (?:attempt|try)\ \#?\d+(?:\ ?(?:/|of)\ ?\d+)?\)?\ failed | failed\ (?:on\ |\()(?:attempt|try)\ \#?\d
+)"""
 _RETRY_WORDS = ("try", "tri", "back", "reconnect", "attempt")
 _RETRYING = re.compile(_RETRY, re.VERBOSE | re.IGNORECASE)
 
@@ -127,4 +127,5 @@ def announces_retry(text: str) -> bool:
 
 
 def is_last_try(text: str) -> bool:
-    return _LAST_TRY.search(text) is not None
+    lower = text.lower()
+    return ("try " in lower or "attempt " in lower) and _LAST_TRY.search(text) is not None
