@@ -106,8 +106,6 @@ def _gave_up(fault: Clue, errors: Sequence[Clue]) -> bool:
 
 
 def _outweighs(error: Clue, fault: Clue, errors: Sequence[Clue]) -> bool:
-    if error.kind == "firm" and fault.signature.cause == "failed-download" and _is_near(error, fault):
-        return True  # the reason that the download did not give, if only in a warning
     if error.kind == "vague" or error.soft:
         return False
     if error.chain == fault.chain:
