@@ -40,6 +40,10 @@ def judged(*parts, rules=()):
 
 FAILURES = "===== FAILURES ====="
 CASES = {
+    "an error that pytest indents": (
+        "network",
+        failed_test("test_a", "        TimeoutError: timed out", "run()\nhttp/client.py:9: in begin"),
+    ),
     "a bug, then its peers": ("bug", raised("KeyError: 'x'", prefix="[rank1]: "), raised(PEER, prefix="[rank0]: ")),
     "its peers, then a bug": ("exception", raised(PEER), FABRIC, raised("RuntimeError: odd batch")),
     "a bug while other ranks work on": ("bug", raised("TypeError: x"), STEPS, raised(PEER)),

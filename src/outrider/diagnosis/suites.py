@@ -44,7 +44,8 @@ class Suite:
         if raised := _RAISED.match(text):
             self.part = "report" if self.part == "outside" else self.part  # an excerpt may lack its heading
             self.continued, self._raising = was_raising, True
-            return text[raised.end() :]
+            message = text[raised.end() :]
+            return message if was_raising else message.lstrip()  # it is indented as far as the line that raised
         return None if self.part == "report" and _LISTING.match(text) else text
 
     def _enter(self, title: str) -> None:
