@@ -1,15 +1,10 @@
 """The lab's Slurm, through an sshd that cannot see the runner's folders."""
 
-import shlex
-
-from tests.contract.site import Site
+from tests.contract.slurm_site import SlurmSite
 from tests.ssh.login_node import HANG_UP, HOST, LoginNode
-from tests.support import wait_until
 
 
-class SshSite(Site):
-    lease = ("1s", "4s")
-
+class SshSite(SlurmSite):
     def __enter__(self):
         self._node = LoginNode(self.folder, stand_in=False).__enter__()
         self._node.wrap("sbatch", self._sbatch())
@@ -17,8 +12,7 @@ class SshSite(Site):
 
     def __exit__(self, *_):
         try:
-            self._slurm("scancel --me")
-            wait_until(lambda: not self._slurm("squeue --noheader"), what="an empty queue")
+            super().__exit__()
         finally:
             self._node.__exit__()
 
@@ -48,26 +42,13 @@ class SshSite(Site):
         folder.mkdir(exist_ok=True)
         return folder, str(folder)
 
-    def live(self):
-        return self._slurm("squeue --noheader --array --format=%i --partition=normal")
-
     def leftovers(self):
         files = [name for name in self._node.files() if "/checkpoints/rank" not in name]
         return [*self.live(), *files, *self._node.ssh_processes()]
 
-    def unplaceable(self):
-        return 'slurm.begin = "now+1hour"'
-
     def lose_a_submit_reply(self):
         self._node.wrap("sbatch", self._sbatch(f"if mkdir {self._node.folder}/once; then {HANG_UP}; fi"))
         return {}
-
-    def preempt(self, node):
-        options = ["--partition=high", "--exclusive", f"--nodelist={node}", "--output=/dev/null", "--wrap=sleep 600"]
-        self._slurm(shlex.join(["sbatch", *options]))
-
-    def restore(self):
-        self._slurm("scancel --partition=high")
 
 
 SITE = SshSite
