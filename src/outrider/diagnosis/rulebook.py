@@ -91,7 +91,7 @@ class Rulebook:
         if not (found := self._for_lines.Match(line.encode())):
             return None
         for owner in sorted({self._patterns[index].owner for index in found}):
-            signature = self.signatures[owner]
+            signature: Signature = self.signatures[owner]
             if signature.within and not _within(signature).Match(before.encode()):
                 continue
             if not (signature.unless and _unless(signature).Match(line.encode())):
