@@ -187,6 +187,9 @@ def test_what_jobs_are_given_and_what_comes_back(namespace, start, tmp_path, mon
 
         [jobs.rotated]
         command = '''
+        until [ -e /shared/ping ]; do sleep 0.2; done
+        echo before
+        until [ -e /shared/flood ]; do sleep 0.2; done
         seq 100000 | sed 's/$/ '$(printf %099d 0)'/'
         until [ -e /shared/rotated ]; do sleep 0.2; done
         echo after
@@ -206,6 +209,10 @@ for number in range(3000):
         wait_until(lambda count=number + 1: len(lines_of(run / "jobs/chatty/1/output.log")) >= count, timeout=150)
         relay.sever()
         (namespace.volume / f"go{number}").touch()
+    # Only an open stream outlasts a rotation, so see that this one is back before the flood.
+    (namespace.volume / "ping").touch()
+    wait_until(lambda: lines_of(run / "jobs/rotated/1/output.log"), timeout=150)
+    (namespace.volume / "flood").touch()
     logs = Path(os.environ["LAB_DIR"])
     wait_until(lambda: list(logs.glob(f"node*/log/pods/{namespace.name}_*-rotated-*/job/0.log.*")), what="rotation")
     (namespace.volume / "rotated").touch()
@@ -213,7 +220,7 @@ for number in range(3000):
     relay.close()
 
     rotated = [line.split()[0] for line in log_of(run, "rotated").splitlines() if not line.startswith("outrider:")]
-    assert rotated == [*map(str, range(1, 100_001)), "after"]
+    assert rotated == ["before", *map(str, range(1, 100_001)), "after"]
 
     assert log_of(run, "chatty").splitlines() == [f"{n} {'x' * (10 if n % 500 else 40_000)}" for n in range(3000)]
     assert log_of(run, "bare") == "no newline\n" * 2
@@ -319,6 +326,8 @@ def test_a_pod_cut_off_with_its_node_has_stopped_before_the_next_attempt_starts(
         '''
     """)
     node = wait_until(lambda: lines_of(namespace.volume / "writes"), timeout=150)[0].split()[1]
+    # Kubernetes marks only a ready pod as out of touch. Any other waits out its toleration of five minutes.
+    namespace.kubectl("wait", "--for=condition=Ready", f"pod/{namespace.pod_of('job')}", "--timeout=100s")
 
     switch_node(node[-1], "cut")
     try:

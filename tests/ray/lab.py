@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 import subprocess
 import time
 import urllib.request
@@ -57,7 +58,8 @@ def control(verb, node):
 
 
 def drain(node, seconds=120):
-    subprocess.run(["python", "-c", _DRAIN, workers()[node], str(seconds)], check=True, timeout=120)
+    python = Path(shutil.which("ray")).with_name("python")  # the lab's; ours has no Ray
+    subprocess.run([python, "-c", _DRAIN, workers()[node], str(seconds)], check=True, timeout=120)
 
 
 def revive(node):
