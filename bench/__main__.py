@@ -27,7 +27,6 @@ ANYWHERE: dict[str, Part] = {
     "local": local.throughput,
     "scale": scale.large_runs,
     "explain": components.explain,
-    "verdicts": components.verdicts,
     "handoff": components.handoff,
 }
 ON_SLURM: dict[str, Part] = {
@@ -50,27 +49,21 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("names", metavar="NAME", nargs="*", help=f"{', '.join(PARTS)}; default: all that can run here")
     parser.add_argument("--repeats", metavar="N", type=positive, default=3, help="rounds to take medians over")
     parser.add_argument("--shrink", metavar="N", type=positive, default=1, help="divide the sizes by N; judge nothing")
-    parser.add_argument("--labelled", metavar="FILE", type=Path, action="append", default=[], help="for `verdicts`")
     parser.add_argument("--write", action="store_true", help="also put the tables into docs/benchmarks.md")
     options = parser.parse_args()
     if options.write and options.shrink > 1:
         parser.error("--write takes only full-size figures; drop --shrink")
-    for path in options.labelled:
-        if not path.is_file():
-            parser.error(f"--labelled: {path} is not a file")
     for name in options.names:
         if name not in PARTS:
             parser.error(f"no part is named {name!r}; choose from {', '.join(PARTS)}")
-        if need := unmet_need(name, options):
+        if need := unmet_need(name):
             parser.error(f"{name} needs {need}")
     return options
 
 
-def unmet_need(name: str, options: argparse.Namespace) -> str | None:
+def unmet_need(name: str) -> str | None:
     if name in ON_SLURM and not lab.is_here():
         return "the lab's cluster: run it under `lab/with slurm`"
-    if name == "verdicts" and not options.labelled:
-        return "labelled logs: give --labelled FILE"
     return None
 
 
@@ -96,11 +89,11 @@ def main() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `timeout` leaves nothing running either
     environments.CACHE.mkdir(parents=True, exist_ok=True)
     scratch = Path(tempfile.mkdtemp(prefix="run-", dir=environments.CACHE))
-    bench = Bench(scratch, options.repeats, options.shrink, [path.resolve() for path in options.labelled])
+    bench = Bench(scratch, options.repeats, options.shrink)
     publish("machine", machine.describe(scratch), write=options.write)
     missed, broken = [], []
     for name in options.names or PARTS:
-        if need := unmet_need(name, options):
+        if need := unmet_need(name):
             note(f"{name} is left out, since it needs {need}")
             continue
         try:

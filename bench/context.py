@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -23,7 +23,6 @@ class Bench:
     scratch: Path
     repeats: int
     shrink: int
-    labelled: Sequence[Path]
 
     @cached_property
     def outrider(self) -> Environment:

@@ -37,10 +37,6 @@ def handoff(bench: Bench) -> str:
     return targets_table([row], judged=bench.full_size)
 
 
-def verdicts(bench: Bench) -> str:
-    return f"```text\n{_script(bench, 'verdicts.py', *map(str, bench.labelled))}```"
-
-
 def _script(bench: Bench, name: str, *arguments: str) -> str:
     command = bench.command(["python", ROOT / "bench" / name, *arguments], active=bench.outrider)
     command.seconds()
