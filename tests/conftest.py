@@ -1,6 +1,7 @@
 """What every test gets: its own state and config, and no way to reach a cluster that it did not ask for."""
 
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -11,6 +12,13 @@ settings.register_profile("outrider", derandomize=True, deadline=None, database=
 settings.load_profile("outrider")
 
 SUITES = ("slurm", "kubernetes", "ray", "system")
+
+
+def pytest_configure():
+    """Under nohup or in a shell's background, the processes that tests signal would inherit SIG_IGN."""
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)  # a handler is not inherited
 
 
 def pytest_collection_modifyitems(config, items):
