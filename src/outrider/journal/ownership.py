@@ -22,10 +22,13 @@ class Heartbeat:
         self._path = run_folder / LEASE_FILE
         self._stopped = threading.Event()
         self._beat()
-        threading.Thread(target=self._keep_beating, name="outrider-heartbeat", daemon=True).start()
+        self._thread = threading.Thread(target=self._keep_beating, name="outrider-heartbeat", daemon=True)
+        self._thread.start()
 
     def stop(self) -> None:
+        """A beat that is under way ends first, so that none follows in a folder that is then moved or deleted."""
         self._stopped.set()
+        self._thread.join(SILENCE_LIMIT)
 
     def _keep_beating(self) -> None:
         while not self._stopped.wait(BEAT_INTERVAL):
