@@ -288,8 +288,7 @@ class Agent:
         if watch.notice and (self._record["code"] or 0) > 128:
             # A signal killed the shell, and the trainer below it may still be saving.
             deadline = watch.notice["deadline"] or time.time() + _LONGEST_LINGER
-            while time.time() < deadline and self.family.members():
-                time.sleep(0.1)
+            self.family.wait(time.monotonic() + deadline - time.time())
         warned = watch.kill_at != float("inf")
         self.family.end(max(0.0, watch.kill_at - time.monotonic()) if warned else _LEFTOVER_WAIT, warned=warned)
 

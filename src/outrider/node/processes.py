@@ -107,9 +107,20 @@ class Family:
         """Return once nothing is left, or what is left cannot be killed."""
         if not self.send(0 if warned else signal.SIGTERM):
             return
-        kill_at = time.monotonic() + patience
-        while time.monotonic() < kill_at + 10 and self.send(signal.SIGKILL if time.monotonic() > kill_at else 0):
-            time.sleep(0.05)
+        if not self.wait(time.monotonic() + patience):
+            self.wait(time.monotonic() + 10, signal.SIGKILL)
+
+    def wait(self, until: float, number: int = 0) -> bool:
+        """Whether all have ended by that monotonic time. Each look sends them the signal."""
+        while True:
+            asked = time.monotonic()
+            if not self.send(number):
+                return True
+            now = time.monotonic()
+            if now >= until:
+                return False
+            # A look reads all of /proc, so where that is slow, many agents that stop together must look less often.
+            time.sleep(min(max(0.05, 10 * (now - asked)), until - now))
 
     def _candidates(self) -> Iterable[int]:
         # Reading all of /proc would cost a short job more than the job itself, and its pids are the newest few.
