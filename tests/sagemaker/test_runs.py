@@ -110,7 +110,11 @@ def test_waiting_jobs_cost_one_walk_of_the_list_and_can_be_found(aws, scenario, 
         backend = load_backend(Cluster("sagemaker", "sagemaker"), os.environ)
         return await backend.find(ours[0].split("-")[1]), await backend.find("f" * 10), await backend.find()
 
-    of_run, of_other_run, of_user = asyncio.run(find())
+    runner.send_signal(signal.SIGSTOP)  # at this test's pace, it alone takes the account's whole rate of listings
+    try:
+        of_run, of_other_run, of_user = asyncio.run(find())
+    finally:
+        runner.send_signal(signal.SIGCONT)
     assert (of_run, of_other_run) == (of_user, [])
     assert {(each.id, each.phase, each.run_folder) for each in of_run} == {(name, "placed", str(out)) for name in ours}
     runner.send_signal(signal.SIGINT)
