@@ -4,6 +4,7 @@ import importlib
 import os
 import sys
 from contextlib import suppress
+from gc import set_threshold  # the name `gc` here is the command's
 
 import click
 
@@ -63,6 +64,7 @@ def cli() -> None:
 
 
 def main() -> None:
+    set_threshold(100_000)  # a large run is millions of objects that all live on
     _open_streams()
     try:
         status = _dispatch()

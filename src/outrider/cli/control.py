@@ -6,7 +6,7 @@ import click
 
 from outrider.cli import options
 from outrider.cli.foreground import conclude, drive, quoted
-from outrider.journal import OwnedError, live_owner, read_state
+from outrider.journal import OwnedError, has_ever_closed, live_owner, read_state
 from outrider.model.durations import parse_duration
 from outrider.model.errors import EXIT_INFRA
 from outrider.model.plan import Outcome
@@ -48,9 +48,10 @@ def resume(ctx: click.Context, folder: Path | None, detach: bool) -> None:
     DIR defaults to the latest run.
     """
     folder = find_run(folder)
-    if (state := read_state(folder)).exit_code is not None and not live_owner(folder):
-        ctx.exit(conclude(state, folder))
-    del state
+    if has_ever_closed(folder):  # otherwise spare a long journal its second reading
+        if (state := read_state(folder)).exit_code is not None and not live_owner(folder):
+            ctx.exit(conclude(state, folder))
+        del state
     try:
         tenure = opening.resume(folder)
     except OwnedError as error:

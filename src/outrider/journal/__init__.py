@@ -7,7 +7,7 @@ and each further line is one `Entry`.
 
 from outrider.journal.format import JournalError, Owner
 from outrider.journal.ownership import latest_owner, live_owner
-from outrider.journal.reader import has_journal, journal_size, read_state
+from outrider.journal.reader import has_ever_closed, has_journal, journal_size, read_state
 from outrider.journal.writer import Journal, OwnedError
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "JournalError",
     "OwnedError",
     "Owner",
+    "has_ever_closed",
     "has_journal",
     "journal_size",
     "latest_owner",

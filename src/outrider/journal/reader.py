@@ -1,6 +1,8 @@
 """Reading a journal, whoever owns it."""
 
+import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -24,6 +26,17 @@ def journal_size(run_folder: Path) -> tuple[int, int]:
     """Changes whenever `read_state` would, and costs far less."""
     count = segment_count(run_folder)
     return count, segment_path(run_folder, count).stat().st_size if count else 0
+
+
+def has_ever_closed(run_folder: Path) -> bool:
+    """Reads only the segments' ends. False proves the run unfinished; after True, `rerun` may have opened it again."""
+    for number in range(1, segment_count(run_folder) + 1):
+        with suppress(OSError), segment_path(run_folder, number).open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 4096))
+            if b'"is":"Closed"' not in file.read():
+                continue
+        return True
+    return False
 
 
 def read_state(run_folder: Path) -> RunState:
