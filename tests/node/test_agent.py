@@ -190,3 +190,13 @@ def test_a_job_is_stopped_even_when_proc_cannot_be_listed(node, monkeypatch):
     monkeypatch.setattr("outrider.node.processes.Family._candidates", exhausted)
 
     assert node.run(command=["sleep", "600"], time_limit=0.05)["stopped"] == "time-limit"
+
+
+def test_an_agent_rests_while_nothing_is_due_and_wakes_for_what_is(node):
+    node.start(command=["sleep", "600"], control_file=str(node.folder / "control"))
+    (agent,) = node.agents
+
+    wait_until(lambda: agent.watch.pause() > 0.5)
+    agent.watch.stop("asked", after=600)
+
+    assert agent.watch.pause() == watch.TICK

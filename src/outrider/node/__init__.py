@@ -1,6 +1,6 @@
 """Runs beside the job: claim, lease, notice, stall watch, workspace, exit record.
 
 It travels with the job, so it needs only the standard library of Python 3.8, and imports its own modules
-relatively, to work under any package name. It starts once per job, so it avoids `typing`, `dataclasses` and
-`pathlib`, whose imports would double that cost.
+relatively, to work under any package name. It starts once per job, and imports are most of that cost. So a plain
+job on Slurm loads none of `typing`, `dataclasses`, `pathlib`, `re`, `json` and `subprocess`.
 """

@@ -18,11 +18,11 @@ from .watch import KILL_WAIT, SAVE_WAIT, Watch
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
-    from subprocess import Popen
     from typing import Any
 
     from .launch import Launch, Place
     from .outbox import Outbox
+    from .spawning import Child
 
 GPU_CHECK = "outrider:gpu"
 _CHECKPOINT_LOOK = 10.0
@@ -38,7 +38,7 @@ class _EndedError(Exception):
 
 
 class Agent:
-    """`run` blocks until the attempt is over, while another thread calls `tick` a few times a second."""
+    """`run` blocks until the attempt is over, while another thread keeps calling `tick`."""
 
     def __init__(self, launch: Launch, place: Place, outbox: Outbox) -> None:
         self.launch, self.place, self._outbox = launch, place, outbox
@@ -178,29 +178,30 @@ class Agent:
         self.watch.expect_output(False)
         return code
 
-    def _wait_for_tasks(self, processes: list[Popen[bytes]]) -> int:
+    def _wait_for_tasks(self, processes: list[Child]) -> int:
         code = 0
         while processes:
             time.sleep(0.02)
             for process in [process for process in processes if process.poll() is not None]:
                 processes.remove(process)
-                code = code or exit_status(process.returncode)
+                code = code or exit_status(process.wait())
             if code and self.watch.notice is None and not self.watch.stopping:
                 self._record["first"] = self._gang.report_failure()
                 self.family.end(KILL_WAIT, warned=False)
         return code
 
-    def _start(self, command: str | Sequence[str], extra: Mapping[str, str] | None = None) -> Popen[bytes]:
-        environ = {**self._environ, **extra} if extra else self._environ
+    def _start(self, command: str | Sequence[str], extra: Mapping[str, str] | None = None) -> Child:
+        environ = self.family.marked({**self._environ, **extra} if extra else self._environ)
         arguments = arguments_for(command, environ.get("PATH", os.defpath))
         try:
-            process = self.family.start(
+            process = self.place.spawn(
                 arguments, environ, self._cwd, self._output.descriptor, not self.place.keeps_descriptors
             )
         except FileNotFoundError as error:
             raise _EndedError(127, f"{error.filename}: command not found") from None
         except (OSError, ValueError) as error:
             raise _EndedError(126, f"cannot run {arguments[0]}: {error}") from None
+        self.family.adopt(process.pid)
         if self.watch.kill_at != float("inf"):  # the stop came while it was starting
             self.family.send(signal.SIGTERM)
         return process

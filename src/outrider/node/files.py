@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import os
+
+from . import quickjson
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,7 +17,7 @@ def read_json(path: str) -> Any:
         # NFS remembers that a name was missing until its folder is opened again.
         os.close(os.open(os.path.dirname(path), os.O_RDONLY))
         with open(path, "rb") as file:
-            return json.loads(file.read())
+            return quickjson.loads(file.read())
     except FileNotFoundError:
         return None
 
@@ -55,6 +56,6 @@ def write_all(descriptor: int, data: bytes) -> None:
 def _draft(path: str, value: Any) -> str:
     folder, name = os.path.split(path)
     draft = os.path.join(folder, f".{name}.{os.urandom(8).hex()}")
-    with open(draft, "w") as file:
-        file.write(json.dumps(value))
+    with open(draft, "wb") as file:
+        file.write(quickjson.dumps(value))
     return draft

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import os
-import subprocess
 from contextlib import suppress
 
+from . import quickjson
 from .processes import read_proc
 
 TYPE_CHECKING = False
@@ -28,7 +27,7 @@ def summarise_metrics(path: str) -> dict[str, dict[str, Any]]:
     with suppress(OSError), open(path, "rb") as lines:
         for line in lines:
             try:
-                name, value = json.loads(line)
+                name, value = quickjson.loads(line)
                 name, value = str(name), float(value)
             except (ValueError, TypeError):
                 continue
@@ -112,6 +111,7 @@ def _packed(path: str, room: int) -> bytes | None:
 def save_stacks(pids: Sequence[int], path: str, environ: Mapping[str, str]) -> bool:
     """Dump every Python process with py-spy, where that is installed."""
     import shutil
+    import subprocess
 
     spy = shutil.which("py-spy", path=environ.get("PATH"))
     pythons = [pid for pid in pids if b"python" in read_proc(pid, "maps")]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from .spawning import by_subprocess
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +11,7 @@ if TYPE_CHECKING:
 
     from .agent import Agent
     from .board import Board
+    from .spawning import Spawn
 
 
 class Launch:
@@ -73,6 +76,7 @@ class Place:
         output: int = 1,
         token: str = "",
         keeps_descriptors: bool = False,
+        spawn: Spawn = by_subprocess,
         on_sigterm: Callable[[Agent], None] | None = None,
     ) -> None:
         self.node = node  # the scheduler's name for it
@@ -84,6 +88,7 @@ class Place:
         self.output = output
         self.token = token  # what the claim holds: the same for all agents of one submission, and for no other
         self.keeps_descriptors = keeps_descriptors  # MPI launchers hand their tasks an open socket
+        self.spawn = spawn
         self.on_sigterm = on_sigterm  # turns the platform's SIGTERM into a notice, a stop or both
 
     @property

@@ -6,7 +6,6 @@ an events file for any later one. Once its input closes, it takes no more work a
 
 from __future__ import annotations
 
-import json
 import os
 import signal
 import sys
@@ -15,12 +14,13 @@ import time
 from contextlib import ExitStack, suppress
 from queue import SimpleQueue
 
+from . import quickjson
 from .agent import Agent
 from .board import Board
 from .files import write_all
 from .launch import Launch, Place
 from .outbox import Outbox
-from .serve import TICK
+from .watch import TICK
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class Host(Outbox):
         self.closed = False
 
     def send(self, message: dict[str, Any]) -> None:
-        line = json.dumps(message).encode() + b"\n"
+        line = quickjson.dumps(message) + b"\n"
         with self._sending:
             self._unrecorded += line
             self._untold += line
@@ -179,7 +179,7 @@ def main(events_path: str) -> None:
     watcher.start()
     for line in sys.stdin.buffer:
         if line.endswith(b"\n"):  # the runner may have died halfway through one
-            host.obey(json.loads(line))
+            host.obey(quickjson.loads(line))
     host.send({"kind": "closed"})
     host.closed = True
     watcher.join()

@@ -1,11 +1,10 @@
-"""Starting a job's processes, and finding all of them again, even those that left its process group."""
+"""Finding and signalling all of a job's processes, even those that left its process group."""
 
 from __future__ import annotations
 
 import functools
 import os
 import signal
-import subprocess
 import time
 from contextlib import suppress
 
@@ -44,27 +43,12 @@ class Family:
         self._groups: list[int] = []
         self._founded = time.monotonic()
 
-    def start(
-        self,
-        arguments: Sequence[str],
-        environ: Mapping[str, str],
-        cwd: str | None,
-        output: int,
-        close_fds: bool,
-        stdin: int = subprocess.DEVNULL,
-    ) -> subprocess.Popen[bytes]:
-        process = subprocess.Popen(
-            arguments,
-            env={**environ, MARK_VARIABLE: self._mark},
-            cwd=cwd,
-            stdin=stdin,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-            close_fds=close_fds,
-        )
-        self._groups.append(process.pid)
-        return process
+    def marked(self, environ: Mapping[str, str]) -> dict[str, str]:
+        return {**environ, MARK_VARIABLE: self._mark}
+
+    def adopt(self, pid: int) -> None:
+        """It leads a session of its own, and was started with a `marked` environment."""
+        self._groups.append(pid)
 
     def members(self) -> list[int]:
         """Live pids. Where /proc cannot be read, the process groups instead, as negative numbers."""

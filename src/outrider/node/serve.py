@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import signal
 import threading
-import time
+from contextlib import suppress
+
+from .watch import TICK
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .agent import Agent
 
-TICK = 0.1
-
 
 def serve(agent: Agent) -> int:
     """Call from the main thread. Returns the status to exit with."""
+    asleep = threading.Lock()  # released to wake the ticks; an Event could deadlock in a signal handler
+    asleep.acquire()
 
     def note_sigterm(*_: object) -> None:
         agent.sigterm_pending = True
+        with suppress(RuntimeError):
+            asleep.release()
 
     def pass_to_script(number: int, _: object) -> None:
         # Steps get a scheduler's signals directly; a batch script has only us.
@@ -25,9 +29,11 @@ def serve(agent: Agent) -> int:
             agent.family.send_to_leaders(number)
 
     def keep_ticking() -> None:
+        pause = TICK
         while True:
-            time.sleep(TICK)
+            asleep.acquire(timeout=pause)
             agent.tick()
+            pause = agent.watch.pause()
 
     # Handlers, unlike SIG_IGN, are not inherited by the job.
     for number in (signal.SIGTERM, signal.SIGINT):

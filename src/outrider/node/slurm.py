@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import itertools
-import json
 import os
-import re
-import subprocess
 import time
 from contextlib import suppress
 
+from . import quickjson
 from .agent import Agent
 from .board import FAILED, FolderBoard
 from .launch import Launch, Place
 from .outbox import FolderOutbox
 from .serve import serve
+from .spawning import by_fork
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -32,7 +31,7 @@ def main(submission: str, batch_node: str | None = None) -> None:
 def run(submission: str, batch_node: str | None, environ: dict[str, str]) -> int:
     index = int(environ.get("SLURM_ARRAY_TASK_ID", 0))
     with open(os.path.join(submission, LAUNCHES_FILE), "rb") as lines:
-        launch = Launch(json.loads(next(itertools.islice(lines, index, None))))
+        launch = Launch(quickjson.loads(next(itertools.islice(lines, index, None))))
     files = os.path.join(submission, str(index))
     launch.claim_file, launch.control_file = files + ".claim", files + ".control"
     if launch.home and not os.path.isdir(launch.home):  # Slurm has said so in the log, and started us elsewhere
@@ -41,6 +40,7 @@ def run(submission: str, batch_node: str | None, environ: dict[str, str]) -> int
         node=environ["SLURMD_NODENAME"],
         environ=environ,
         token=f"{_job_id(environ)}/{environ.get('SLURM_RESTART_COUNT', 0)}",
+        spawn=by_fork,
         on_sigterm=_give_notice,
     )
     nodes = []
@@ -80,6 +80,8 @@ def _join_step(launch: Launch, place: Place, batch_node: str, board: str) -> Non
 
 
 def first_host(host_list: str) -> str:
+    import re
+
     return re.sub(r"\[([0-9]+)[^\]]*\]", r"\1", host_list).partition(",")[0]
 
 
@@ -101,6 +103,8 @@ def _give_notice(agent: Agent) -> None:
 
 def _end_of_grace(environ: Mapping[str, str]) -> float | None:
     """None unless the job is being preempted; 0 if Slurm does not say until when it may run."""
+    import re
+
     give_up = time.monotonic() + _ANSWER_WAIT
     query = ["squeue", "--noheader", "--states=all", f"--jobs={_job_id(environ)}", "--Format=PreemptTime:|,EndTime:|"]
     times = re.search(r"^ *([1-9][0-9]*) *\| *([0-9]*)", _ask(query, environ, _ANSWER_WAIT), re.MULTILINE)
@@ -116,12 +120,16 @@ def _end_of_grace(environ: Mapping[str, str]) -> float | None:
 
 def grace_time_in(partition: str) -> int:
     """From what `scontrol show partition` prints."""
+    import re
+
     found = re.search(r"\bGraceTime=([0-9]{1,9})\b", partition)
     return int(found.group(1)) if found else 0
 
 
 def _ask(command: list[str], environ: Mapping[str, str], timeout: float) -> str:
     """Nothing, if it fails."""
+    import subprocess
+
     try:
         return subprocess.run(
             command,

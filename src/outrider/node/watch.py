@@ -1,4 +1,4 @@
-"""Everything that can disturb a running job, checked a few times a second, and the way that it is then stopped."""
+"""Everything that can disturb a running job, and the way that it is then stopped."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from .output import Output
     from .processes import Family
 
+TICK = 0.1  # the shortest pause between two
+_LONGEST_PAUSE = 1.0
 KILL_WAIT = 10.0  # from SIGTERM to SIGKILL
 SAVE_WAIT = 30.0  # for a resumable job to save, where nobody else sets a deadline
 _PEER_WAIT = 3.0  # for a failed rank's peers to print their own side of it
@@ -53,7 +55,7 @@ class Watch:
         if launch.lease and self.lease:
             self.every(min(5.0, launch.lease / 10), self._check_lease)
         if launch.control_file:
-            self.every(0.5, self.check_control)
+            self.every(0.5 if place.board else 1.0, self.check_control)  # a gang needs time to pass a notice on
         if launch.attempts_dir:
             self.every(2.0, self._check_successor)
         if place.board:
@@ -68,12 +70,19 @@ class Watch:
     def tick(self) -> None:
         with self._lock:
             for index, (due, interval, check) in enumerate(self._checks):
-                if time.monotonic() >= due:
+                if time.monotonic() >= due - TICK / 2:  # those that are nearly due share a tick
                     with suppress(OSError, ValueError):  # unknown is not dead
                         check()
                     self._checks[index] = (time.monotonic() + interval, interval, check)
             self._check_time_limit()
             self._enforce_stop()
+
+    def pause(self) -> float:
+        """Until the next `tick` can have work to do. A node may hold hundreds of agents, which mostly wait."""
+        if self.stopping:
+            return TICK
+        due = min([self._time_up - (self._launch.notice_before or 0), *(due for due, _, _ in self._checks)])
+        return min(max(TICK, due - time.monotonic()), _LONGEST_PAUSE)
 
     def start_clock(self) -> None:
         if self._launch.time_limit is not None:

@@ -69,9 +69,18 @@ class Work:
         source, sink = os.pipe()
         with open(source, "rb", buffering=0), open(sink, "wb", buffering=0):
             try:
-                process = family.start([*_ON_A_LIFELINE, *arguments], environ, cwd, sink, True, subprocess.PIPE)
+                process = subprocess.Popen(
+                    [*_ON_A_LIFELINE, *arguments],
+                    env=family.marked(environ),
+                    cwd=cwd,
+                    stdin=subprocess.PIPE,
+                    stdout=sink,
+                    stderr=sink,
+                    start_new_session=True,
+                )
             except ValueError as error:
                 raise WorkspaceError(f"{step} cannot start: {error}", BAD_INPUT) from None
+            family.adopt(process.pid)
             with process:
                 try:
                     status, output = self._follow(step, process, source, shown, time.monotonic() + patience)
