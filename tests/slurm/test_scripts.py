@@ -96,6 +96,36 @@ def test_no_python_is_a_bad_request_with_advice(driver, run_batch, image):
     assert (driver.told(Gone)[0].ending.kind, driver.told(Gone)[0].ending.detail) == ("bad-request", NO_PYTHON_ADVICE)
 
 
+def test_a_shim_gives_way_to_the_runners_own_python(tmp_path):
+    for folder in ("shims", "bin"):
+        stand_in(tmp_path / folder, "python3", "")
+
+    assert DirectSite({"PATH": f"{tmp_path}/shims"}).quicker_python == os.path.realpath(sys.executable)
+    assert DirectSite({"PATH": f"{tmp_path}/bin:{tmp_path}/shims"}).quicker_python is None
+
+
+@pytest.mark.parametrize(
+    ("on_node", "image", "used"), [(True, None, "it's"), (False, None, "python3"), (True, "x", "python3")]
+)
+def test_that_python_is_used_only_where_the_job_can_reach_it(driver, run_batch, tmp_path, on_node, image, used):
+    for name in ("python3", "it's")[: 1 + on_node]:
+        stand_in(tmp_path / "tools", name, f'exec {sys.executable} "$@"')
+    driver.session._layout.quicker_python = f"{tmp_path}/tools/it's"
+
+    assert run_batch(command="echo ran", image=image, native={"python": ""}) == "ran\n"
+    assert {path.stem for path in (tmp_path / "tools").glob("*.arguments")} - {"srun"} == {used}
+
+
+def test_the_agent_of_a_plain_job_imports_none_of_the_slow_modules(run_batch, tmp_path):
+    stand_in(tmp_path / "tools", "listing-python", f'exec {sys.executable} -X importtime "$@"')
+
+    log = run_batch(command="true", native={"python": "listing-python"})
+
+    imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
+    assert "outrider_node.agent" in imported
+    assert imported.isdisjoint({"dataclasses", "json", "pathlib", "re", "socket", "subprocess", "typing"})
+
+
 def test_a_cluster_without_pyxis_gets_advice(driver, run_batch, tmp_path):
     stand_in(tmp_path / "tools", "srun", "echo \"srun: unrecognized option '--container-image=alpine'\"; exit 255")
     run_batch(image="alpine")

@@ -4,6 +4,7 @@ import asyncio
 import os
 import shutil
 import signal
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -23,6 +24,9 @@ _CROWD = 4  # files of one submit, which has one for each task
 class DirectSite(Site):
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = without_settings(environ)
+        # The shims of pyenv and its like take five times as long as the agent does to start.
+        if "/shims/" in (shutil.which("python3", path=environ.get("PATH")) or ""):
+            self.quicker_python = os.path.realpath(sys.executable)
 
     async def run(
         self,

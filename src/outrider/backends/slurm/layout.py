@@ -45,6 +45,7 @@ class Layout:
         self.inbox = self.root / "inbox"
         self.agent = self.root / f"node-{bundle.version()}"
         self.share = site.share(run, self.inbox)
+        self.quicker_python = site.quicker_python
 
     def folder(self, submission: str) -> Path:
         return self.root / submission

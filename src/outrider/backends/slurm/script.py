@@ -68,9 +68,10 @@ def batch_script(layout: Layout, attempt: Attempt, submission: str) -> str:
 
 def _with_agent(layout: Layout, attempt: Attempt) -> list[str]:
     job = attempt.job
-    python = options.setting(job, "python") or "python3"
-    words = [python, "-I", "-S", "-c", _START, NO_PYTHON_LINE, layout.share.path(layout.agent)]
-    agent = "set -- " + _wrapped([join(words[:5]), join(words[5:6]), f'{join(words[6:])} "$submission"'])
+    start = f"{_python(layout, job)} -I -S -c {quote(_START)}"
+    agent = "set -- " + _wrapped(
+        [start, quote(NO_PYTHON_LINE), f'{quote(layout.share.path(layout.agent))} "$submission"']
+    )
     if not runs_as_step(job):
         return [agent, *(_sentinel() if listens(job) else []), _IF_THERE_IS_PYTHON]
     preparation, srun = _srun(layout, attempt)
@@ -81,6 +82,15 @@ def _with_agent(layout: Layout, attempt: Attempt) -> list[str]:
         lines[-1] += " || exit"
         lines.append('exit "$(cat "$submission/${SLURM_ARRAY_TASK_ID:-0}.board/status" 2>/dev/null || echo 0)"')
     return lines
+
+
+def _python(layout: Layout, job: Job) -> str:
+    """As a word of the script."""
+    chosen = options.setting(job, "python")
+    if chosen or job.image or not layout.quicker_python:
+        return quote(chosen or "python3")
+    quicker = quote(layout.quicker_python)
+    return f'"$({{ [ -x {quicker} ] && printf %s {quicker}; }} || echo python3)"'
 
 
 def _sentinel() -> list[str]:

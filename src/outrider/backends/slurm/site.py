@@ -90,6 +90,7 @@ class Share(ABC):
 class Site(ABC):
     commands_advice = "run Outrider on a login node, load the Slurm module, or set the cluster's `ssh`"
     folder_advice = "run from a folder that the nodes share, or name one with --out"
+    quicker_python: str | None = None  # than `python3`, on the nodes that have it
 
     @abstractmethod
     async def run(
