@@ -120,7 +120,8 @@ def test_an_owner_on_another_machine_is_known_by_its_heartbeat(tmp_path, monkeyp
         assert journal.segment == 2
 
 
-def test_an_owner_that_was_taken_for_dead_can_act_no_more(tmp_path):
+@pytest.mark.parametrize("secure", [Journal.sync, Journal.publish])
+def test_an_owner_that_was_taken_for_dead_can_act_no_more(tmp_path, secure):
     rewrite(tmp_path, write_run(tmp_path))
     with Journal(tmp_path) as frozen:
         segment_path(tmp_path, 2).chmod(0o444)  # as good as silent
@@ -128,7 +129,7 @@ def test_an_owner_that_was_taken_for_dead_can_act_no_more(tmp_path):
             conclude(frozen, "c")
 
             with pytest.raises(OwnedError):
-                frozen.sync()
+                secure(frozen)
 
     assert passed(tmp_path) == "ab"
 

@@ -70,8 +70,15 @@ class Journal:
             except OSError as error:
                 raise self._unwritable(error) from error
             self._unsynced = False
-        if os.access(self._successor, os.F_OK):
-            raise OwnedError(self.folder, live_owner(self.folder))
+        self._check_tenure()
+
+    def publish(self) -> None:
+        """As `sync`, for as long as this machine stays up. On a local disk that costs nothing."""
+        try:
+            os.close(os.dup(self._descriptor))  # NFS sends what it holds back on any close
+        except OSError as error:
+            raise self._unwritable(error) from error
+        self._check_tenure()
 
     def close(self) -> None:
         if self._descriptor >= 0:
@@ -80,6 +87,10 @@ class Journal:
             with suppress(OSError):
                 os.close(self._descriptor)
             self._descriptor = -1
+
+    def _check_tenure(self) -> None:
+        if os.access(self._successor, os.F_OK):
+            raise OwnedError(self.folder, live_owner(self.folder))
 
     def _win(self, owner: Owner) -> int:
         path = segment_path(self.folder, self.segment)

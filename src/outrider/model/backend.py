@@ -102,6 +102,7 @@ class Backend(ABC):
 
     # Which of OPTIONAL_FEATURES it has.
     features: ClassVar[frozenset[str]]
+    jobs_outlive_machine: ClassVar[bool] = True  # the runner's
 
     def __init__(self, cluster: Cluster, environ: Mapping[str, str]) -> None:
         self.cluster = cluster

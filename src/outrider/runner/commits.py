@@ -7,10 +7,14 @@ from outrider.model.steps import Command
 
 
 class Committer:
-    """A submit or a cancel is worth a sync of its own. A forget waits for the next; the rest is safe to repeat."""
+    """A submit or a cancel is worth a sync of its own. A forget waits for the next; the rest is safe to repeat.
 
-    def __init__(self, journal: Journal) -> None:
+    Where no job can outlive this machine, a record need not either, and no submit waits for the disk.
+    """
+
+    def __init__(self, journal: Journal, *, jobs_outlive_machine: bool = True) -> None:
         self._journal = journal
+        self._secure = journal.sync if jobs_outlive_machine else journal.publish
         self.held_back: list[Command] = []
 
     def commit(self, entry: Entry, commands: list[Command]) -> list[Command]:
@@ -18,7 +22,7 @@ class Committer:
         if entry.records:
             self._journal.append(entry)
         if any(isinstance(command, steps.Submit | steps.Cancel) for command in commands):
-            self._journal.sync()
+            self._secure()
         self.held_back += (command for command in commands if isinstance(command, steps.Forget))
         return [command for command in commands if not isinstance(command, steps.Forget)]
 

@@ -52,10 +52,11 @@ class Runner:
         self._woken = asyncio.Event()
         self._judges = asyncio.Semaphore(_JUDGES)
         self._clock_lag = 0.0
-        self._committer = Committer(tenure.journal)
 
         run = context_of(self._state, tenure.folder)
         self._backends = load_backends(self._state.plan, tenure.environ)
+        outliving = any(backend.jobs_outlive_machine for backend in self._backends.values())
+        self._committer = Committer(tenure.journal, jobs_outlive_machine=outliving)
         self._channels = {
             name: Channel(name, backend.session(run), run.lease, self._hear) for name, backend in self._backends.items()
         }
