@@ -146,7 +146,7 @@ def test_a_job_that_leaves_the_queue_after_the_lease_has_ended_runs_nothing(node
     record = node.run({"token": "t"}, command="echo ran", lease=0.2, lease_file=str(lease), claim_file=f"{lease}-claim")
 
     assert (record["stopped"], record.get("code")) == ("lease", None)
-    assert "ran" not in node.log.split()
+    assert node.log == "outrider: not started, because its runner is gone and the lease has ended\n"
 
 
 def test_reported_metrics_are_folded_and_a_nan_is_not_forgotten(node):

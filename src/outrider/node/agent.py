@@ -87,8 +87,7 @@ class Agent:
 
     def _join(self) -> None:
         launch, watch = self.launch, self.watch
-        if watch.lease and launch.claim_file and watch.lease.was_over_before(launch.claim_file):
-            watch.stop("lease")
+        if not watch.take_lease():
             raise _EndedError(message="not started, because its runner is gone and the lease has ended")
         watch.check_control()
         self._check_go_on()

@@ -51,9 +51,6 @@ class Watch:
         self._last_shared_activity = None
         self._activity_told = 0.0
 
-        self.lease = Lease(launch.lease_file, launch.lease) if launch.lease_file and launch.lease else None
-        if launch.lease and self.lease:
-            self.every(min(5.0, launch.lease / 10), self._check_lease)
         if launch.control_file:
             self.every(0.5 if place.board else 1.0, self.check_control)  # a gang needs time to pass a notice on
         if launch.attempts_dir:
@@ -83,6 +80,17 @@ class Watch:
             return TICK
         due = min([self._time_up - (self._launch.notice_before or 0), *(due for due, _, _ in self._checks)])
         return min(max(TICK, due - time.monotonic()), _LONGEST_PAUSE)
+
+    def take_lease(self) -> bool:
+        """Watch the lease from now on. False if it ended while the job was queued."""
+        launch = self._launch
+        if launch.lease_file and launch.lease:
+            lease = Lease(launch.lease_file, launch.lease)
+            if launch.claim_file and lease.was_over_before(launch.claim_file):
+                self.stop("lease")
+                return False
+            self.every(min(5.0, launch.lease / 10), lambda: self._check_lease(lease))
+        return True
 
     def start_clock(self) -> None:
         if self._launch.time_limit is not None:
@@ -192,8 +200,8 @@ class Watch:
                 self._output.say(f"stopping the job at its time limit of {self._launch.time_limit:g} s")
                 self.stop("time-limit")
 
-    def _check_lease(self) -> None:
-        if self.lease and not self.stopping and self.lease.expired():
+    def _check_lease(self, lease: Lease) -> None:
+        if not self.stopping and lease.expired():
             self._end_lease()
 
     def _end_lease(self) -> None:
