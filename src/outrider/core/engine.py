@@ -86,8 +86,8 @@ class Core:
         if self.state.halting or any(job.recent_attempts for job in jobs):
             self._record(records.Resumed())
         for job in jobs:
-            if any(attempt.started is not None for attempt in job.recent_attempts):
-                self._graph.started(job.job)
+            if job.outcome != "passed" and any(attempt.started is not None for attempt in job.recent_attempts):
+                self._graph.started(job.job)  # a pass implies it
             if job.outcome is not None:
                 self._graph.ended(job.job, job.outcome)
         for change in self._graph.changes():

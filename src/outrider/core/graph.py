@@ -92,8 +92,9 @@ class Graph:
                 getattr(self._barriers[name], key).append(job.name)
 
     def _barriers_of(self, job: Job) -> list[_Barrier]:
-        names = (job.name,) if job.name == job.group else (job.name, job.group)
-        return [self._barriers[name] for name in names if name in self._barriers]
+        own, shared = self._barriers.get(job.name), self._barriers.get(job.group)
+        found = [own] if own else []
+        return [*found, shared] if shared and shared is not own else found
 
     def _release(self, names: list[str]) -> None:
         for name in names:

@@ -16,6 +16,7 @@ JOURNAL_FOLDER = "journal"
 
 Role = Literal["runner", "guard"]
 
+_LINE = b"%08x %b\n"
 _encoder = msgspec.json.Encoder()
 
 
@@ -57,13 +58,13 @@ def segment_count(run_folder: Path) -> int:
 
 def encode_line(value: object) -> bytes:
     payload = _encoder.encode(value)
-    return b"%08x %b\n" % (zlib.crc32(payload), payload)
+    return _LINE % (zlib.crc32(payload), payload)
 
 
-def payload_of(line: bytes) -> memoryview | None:
+def payload_of(line: bytes) -> bytes | None:
     """None unless the line is whole and its checksum holds."""
-    payload = memoryview(line)[9:-1]
-    return payload if line.endswith(b"\n") and line[:9] == b"%08x " % zlib.crc32(payload) else None
+    payload = line[9:-1]
+    return payload if line == _LINE % (zlib.crc32(payload), payload) else None
 
 
 def parse_header(line: bytes, path: Path) -> Header:

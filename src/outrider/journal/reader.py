@@ -79,17 +79,18 @@ class Reading:
         return []
 
     def _entries(self, path: Path, sealed_at: int | None) -> Iterator[Entry]:
-        with path.open("rb") as file:
+        length = 0
+        with path.open("rb", buffering=1 << 20) as file:
             for number, line in enumerate(file, 1):
-                if sealed_at is not None and self.lengths[-1] >= sealed_at:
-                    return
+                if sealed_at is not None and length >= sealed_at:
+                    break
                 payload = payload_of(line)
                 if payload is None:
                     # A line with no end may still be growing, so what follows it proves nothing.
                     if sealed_at is None and (not line.endswith(b"\n") or not file.read(1)):
-                        return
+                        break
                     raise damaged(path, f"line {number} fails its checksum")
-                self.lengths[-1] += len(line)
+                length += len(line)
                 if number > 2:
                     try:
                         yield _decoder.decode(payload)
@@ -97,5 +98,6 @@ class Reading:
                         raise damaged(
                             path, f"line {number} is not a record that this Outrider knows ({error})"
                         ) from None
-        if sealed_at is not None and self.lengths[-1] < sealed_at:
-            raise damaged(path, f"it is cut short at byte {self.lengths[-1]} of {sealed_at}")
+        if sealed_at is not None and length < sealed_at:
+            raise damaged(path, f"it is cut short at byte {length} of {sealed_at}")
+        self.lengths[-1] = length

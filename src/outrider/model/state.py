@@ -1,8 +1,8 @@
 """The state of a run, as a fold over its records. The core and every report read this one fold."""
 
 from collections import Counter
-from collections.abc import Iterable
-from typing import Literal, assert_never
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -49,6 +49,8 @@ class AttemptState(Struct, gc=False):
     @property
     def exit_code(self) -> int | None:
         """The status of the rank that failed first, else the scheduler's."""
+        if len(self.exits) == 1 and self.exits[0].code is not None:
+            return self.exits[0].code
         failed = [record for record in self.exits if record.code]
         if failed:
             return min(failed, key=lambda record: (not record.first, record.stopped is not None)).code
@@ -75,8 +77,8 @@ class JobState(Struct, gc=False):
     concluded: float | None = None
 
     @property
-    def recent_attempts(self) -> list[AttemptState]:
-        return self.attempts[self.earlier_attempts :]
+    def recent_attempts(self) -> Sequence[AttemptState]:
+        return self.attempts[self.earlier_attempts :] if self.earlier_attempts else self.attempts
 
     def time_limit_of(self, attempt: AttemptState) -> float | None:
         """The job's limit for one attempt, cut to what the attempts before it left of `total_time_limit`."""
@@ -130,95 +132,119 @@ class RunState:
 
     def apply(self, record: Record, at: float) -> None:
         self.updated = at
-        if isinstance(record, facts.AttemptFact):
-            self._learn(record, at)
-            return
-        match record:
-            case records.Submitting():
-                job = self.jobs[record.job]
-                attempt = self.next_attempt(job, at, record.avoid)
-                job.attempts.append(attempt)
-                job.not_before = None
-                self.attempts[attempt.name] = self.live[attempt.name] = attempt
-                self._enter(job, "queued")
-            case records.Concluded():
-                job = self.jobs[record.job]
-                job.outcome, job.reason, job.concluded = record.outcome, record.reason, at
-                self.recent_failures += record.outcome in ("failed", "errored")
-                self._enter(job, record.outcome)
-            case records.Held():
-                job = self.jobs[record.job]
-                job.not_before = record.until
-                self._enter(job, "waiting", record.reason)
-            case records.Judged():
-                self.attempts[record.attempt].judgement = record.judgement
-            case records.Stopping():
-                attempt = self.attempts[record.attempt]
-                attempt.stop = record.reason
-                self._enter(self.jobs[attempt.job], "ending")
-            case records.Stuck():
-                self.live.pop(record.attempt).stuck = True
-            case records.Blamed():
-                self.blamed.update(dict.fromkeys(record.nodes, record.cause))
-            case records.Pardoned():
-                self.pardoned.add(record.cause)
-                self.blamed = {node: cause for node, cause in self.blamed.items() if cause != record.cause}
-            case records.Halting():
-                self.halting = record
-            case records.Resumed():
-                if self.halting and self.halting.reason == "orphaned":
-                    self.halting = None
-            case records.Closed():
-                self.exit_code = record.exit_code
-            case records.Planned():
-                self._plan(record)
-            case _:
-                assert_never(record)
+        _MEANINGS[type(record)](self, record)
 
-    def _learn(self, fact: facts.Fact, now: float) -> None:
+    # Facts
+
+    def _accepted(self, fact: facts.Accepted) -> None:
+        self.attempts[fact.attempt].id = fact.id
+
+    def _withdrawn(self, fact: facts.Deferred | facts.Rejected) -> None:
+        """Only an accepted submit is an attempt."""
+        job = self.jobs[self.attempts.pop(fact.attempt).job]
+        job.attempts.pop()
+        del self.live[fact.attempt]
+        self._enter(job, "waiting", fact.reason)
+
+    def _queued(self, fact: facts.Queued) -> None:
+        attempt = self.attempts[fact.attempt]
+        self.jobs[attempt.job].waiting_for = attempt.queued_for = fact.reason
+
+    def _placed(self, fact: facts.Placed | facts.Started) -> None:
+        attempt = self.attempts[fact.attempt]
+        attempt.nodes = fact.nodes or attempt.nodes
+        moment = self._in_order(attempt, fact.at)
+        if attempt.placed is None:
+            attempt.placed = moment
+        if attempt.started is None and isinstance(fact, facts.Started):
+            attempt.started = moment
+        if (job := self.jobs[attempt.job]).phase == "queued":
+            self._enter(job, "running")
+
+    def _saved(self, fact: facts.Saved) -> None:
+        attempt = self.attempts[fact.attempt]
+        attempt.saved = self._in_order(attempt, fact.at)
+
+    def _finished(self, fact: facts.Finished) -> None:
+        self._ended(fact).finished = True
+
+    def _gone(self, fact: facts.Gone) -> None:
+        attempt = self._ended(fact)
+        attempt.ending, attempt.stuck = fact.ending, False
+        self.live.pop(attempt.name, None)
+
+    def _ended(self, fact: facts.Finished | facts.Gone) -> AttemptState:
         attempt = self.attempts[fact.attempt]
         job = self.jobs[attempt.job]
-        match fact:
-            case facts.Accepted():
-                attempt.id = fact.id
-            case facts.Placed() | facts.Started():
-                attempt.nodes = fact.nodes or attempt.nodes
-                moment = _in_order(attempt, fact.at, now)
-                if attempt.placed is None:
-                    attempt.placed = moment
-                if attempt.started is None and isinstance(fact, facts.Started):
-                    attempt.started = moment
-                if job.phase == "queued":
-                    self._enter(job, "running")
-            case facts.Finished() | facts.Gone():
-                attempt.exits = attempt.exits or fact.exits
-                if len(attempt.nodes) < job.job.nodes:
-                    by_rank = {record.rank: record.node for record in attempt.exits}
-                    attempt.nodes = tuple(by_rank[rank] for rank in sorted(by_rank)) or attempt.nodes
-                if attempt.ended is None:
-                    attempt.ended = _in_order(attempt, fact.at, now)
-                if isinstance(fact, facts.Gone):
-                    attempt.ending = fact.ending
-                    attempt.stuck = False
-                    self.live.pop(attempt.name, None)
-                else:
-                    attempt.finished = True
-                self._enter(job, "ending")
-            case facts.Saved():
-                attempt.saved = _in_order(attempt, fact.at, now)
-            case facts.Queued():
-                job.waiting_for = attempt.queued_for = fact.reason
-            case facts.Deferred() | facts.Rejected():
-                job.attempts.pop()  # only an accepted submit is an attempt
-                del self.attempts[attempt.name], self.live[attempt.name]
-                self._enter(job, "waiting", fact.reason)
-            case _:
-                assert_never(fact)
+        attempt.exits = attempt.exits or fact.exits
+        if len(attempt.nodes) < job.job.nodes:
+            by_rank = {record.rank: record.node for record in attempt.exits}
+            attempt.nodes = tuple(by_rank[rank] for rank in sorted(by_rank)) or attempt.nodes
+        if attempt.ended is None:
+            attempt.ended = self._in_order(attempt, fact.at)
+        self._enter(job, "ending")
+        return attempt
+
+    def _in_order(self, attempt: AttemptState, claimed: float | None) -> float:
+        """Another machine's clock is believed only between the attempt's last step and now."""
+        earliest = attempt.started or attempt.placed or attempt.submitted
+        moment = self.updated if claimed is None or claimed > self.updated else claimed
+        return earliest if moment < earliest else moment
+
+    # Decisions
+
+    def _submitting(self, record: records.Submitting) -> None:
+        job = self.jobs[record.job]
+        attempt = self.next_attempt(job, self.updated, record.avoid)
+        job.attempts.append(attempt)
+        job.not_before = None
+        self.attempts[attempt.name] = self.live[attempt.name] = attempt
+        self._enter(job, "queued")
+
+    def _concluded(self, record: records.Concluded) -> None:
+        job = self.jobs[record.job]
+        job.outcome, job.reason, job.concluded = record.outcome, record.reason, self.updated
+        self.recent_failures += record.outcome in ("failed", "errored")
+        self._enter(job, record.outcome)
+
+    def _held(self, record: records.Held) -> None:
+        job = self.jobs[record.job]
+        job.not_before = record.until
+        self._enter(job, "waiting", record.reason)
+
+    def _judged(self, record: records.Judged) -> None:
+        self.attempts[record.attempt].judgement = record.judgement
+
+    def _stopping(self, record: records.Stopping) -> None:
+        attempt = self.attempts[record.attempt]
+        attempt.stop = record.reason
+        self._enter(self.jobs[attempt.job], "ending")
+
+    def _stuck(self, record: records.Stuck) -> None:
+        self.live.pop(record.attempt).stuck = True
+
+    def _blamed(self, record: records.Blamed) -> None:
+        self.blamed.update(dict.fromkeys(record.nodes, record.cause))
+
+    def _pardoned(self, record: records.Pardoned) -> None:
+        self.pardoned.add(record.cause)
+        self.blamed = {node: cause for node, cause in self.blamed.items() if cause != record.cause}
+
+    def _halting(self, record: Halting) -> None:
+        self.halting = record
+
+    def _resumed(self, _: records.Resumed) -> None:
+        if self.halting and self.halting.reason == "orphaned":
+            self.halting = None
+
+    def _closed(self, record: records.Closed) -> None:
+        self.exit_code = record.exit_code
 
     def _enter(self, job: JobState, phase: Phase, waiting_for: str | None = None) -> None:
         phase = job.outcome or phase
-        self.counts[job.phase] -= 1
-        self.counts[phase] += 1
+        if phase != job.phase:
+            self.counts[job.phase] -= 1
+            self.counts[phase] += 1
         job.phase, job.waiting_for = phase, waiting_for
 
     def _plan(self, planned: Planned) -> None:
@@ -252,7 +278,27 @@ class RunState:
         return f"jobs/{name}"
 
 
-def _in_order(attempt: AttemptState, claimed: float | None, now: float) -> float:
-    """Another machine's clock is believed only between the attempt's last step and now."""
-    earliest = attempt.started or attempt.placed or attempt.submitted
-    return max(earliest, now if claimed is None else min(claimed, now))
+# A `match` would try the classes in turn, which costs a long replay a tenth of its time.
+_MEANINGS: dict[type[Record], Callable[[RunState, Any], None]] = {
+    facts.Accepted: RunState._accepted,
+    facts.Deferred: RunState._withdrawn,
+    facts.Rejected: RunState._withdrawn,
+    facts.Queued: RunState._queued,
+    facts.Placed: RunState._placed,
+    facts.Started: RunState._placed,
+    facts.Saved: RunState._saved,
+    facts.Finished: RunState._finished,
+    facts.Gone: RunState._gone,
+    records.Planned: RunState._plan,
+    records.Held: RunState._held,
+    records.Submitting: RunState._submitting,
+    records.Stopping: RunState._stopping,
+    records.Judged: RunState._judged,
+    records.Stuck: RunState._stuck,
+    records.Concluded: RunState._concluded,
+    records.Blamed: RunState._blamed,
+    records.Pardoned: RunState._pardoned,
+    records.Halting: RunState._halting,
+    records.Resumed: RunState._resumed,
+    records.Closed: RunState._closed,
+}

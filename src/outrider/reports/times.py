@@ -18,17 +18,16 @@ class Times(Struct, gc=False):
 
 
 def of_job(job: JobState, now: float) -> Times:
-    attempts = [attempt for attempt in job.recent_attempts if attempt.id is not None]
-    if not attempts:
-        return Times()
-    queued = running = lost = 0.0
-    for attempt in attempts:
-        start, end = span(attempt, job.concluded or now)
-        queued += start - attempt.submitted
-        running += end - start
-        lost += lost_by(attempt, job)
-    last_moment = end if job.outcome else max(end, now)
-    return _times(queued, running, lost, last_moment - attempts[0].submitted)
+    began = None
+    queued = running = lost = end = 0.0
+    for attempt in job.recent_attempts:
+        if attempt.id is not None:
+            began = attempt.submitted if began is None else began
+            start, end = span(attempt, job.concluded or now)
+            queued += start - attempt.submitted
+            running += end - start
+            lost += lost_by(attempt, job)
+    return Times() if began is None else _times(queued, running, lost, (end if job.outcome else max(end, now)) - began)
 
 
 def total(parts: Iterable[Times]) -> Times:
@@ -69,7 +68,7 @@ def _was_cut_short(attempt: AttemptState, job: JobState) -> bool:
 
 
 def rounded(seconds: float) -> float:
-    return round(seconds * 1000) / 1000  # several times faster than round(seconds, 3)
+    return (seconds * 1000 + 0.5) // 1 / 1000  # several times faster than round(seconds, 3)
 
 
 def _times(queued: float, running: float, lost: float, wall: float) -> Times:
