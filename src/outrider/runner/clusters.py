@@ -3,8 +3,9 @@
 import asyncio
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from outrider.backends import load_backend
 from outrider.model.backend import OPTIONAL_CLUSTER_KEYS, OPTIONAL_JOB_KEYS, Attempt, Backend, RunContext
@@ -14,9 +15,24 @@ from outrider.model.races import races
 from outrider.model.records import Planned
 from outrider.model.state import AttemptState, RunState
 
+T = TypeVar("T")
+
 
 def load_backends(plan: Plan, environ: Mapping[str, str]) -> dict[str, Backend]:
     return {name: load_backend(cluster, environ) for name, cluster in plan.clusters.items()}
+
+
+def ask(cluster: Cluster, question: Callable[[Backend], Awaitable[T]]) -> T:
+    """Outside any run: connect, wait for the answer, and let go."""
+
+    async def connected() -> T:
+        backend = load_backend(cluster, os.environ)
+        try:
+            return await question(backend)
+        finally:
+            await backend.close()
+
+    return asyncio.run(connected())
 
 
 def check_plan(plan: Plan, environ: Mapping[str, str]) -> dict[str, Backend]:
@@ -41,14 +57,7 @@ def check_plan(plan: Plan, environ: Mapping[str, str]) -> dict[str, Backend]:
 
 
 def list_nodes(cluster: Cluster, job: Job) -> list[str]:
-    async def ask() -> list[str]:
-        backend = load_backend(cluster, os.environ)
-        try:
-            return await backend.nodes(job)
-        finally:
-            await backend.close()
-
-    return asyncio.run(ask())
+    return ask(cluster, lambda backend: backend.nodes(job))
 
 
 def context_of(state: RunState, folder: Path) -> RunContext:

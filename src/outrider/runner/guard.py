@@ -9,12 +9,11 @@ from pathlib import Path
 
 import msgspec
 
-from outrider.backends import load_backend
 from outrider.journal import OwnedError, journal_size, live_owner, read_state
-from outrider.model.backend import Sighting
+from outrider.model.backend import Backend, Sighting
 from outrider.model.errors import OutriderError
-from outrider.model.plan import Cluster
 from outrider.model.records import Halting
+from outrider.runner.clusters import ask
 from outrider.runner.loop import Runner
 from outrider.runner.tenure import Briefing, Tenure
 
@@ -34,7 +33,7 @@ def guard(folder: Path, segment: int, briefing: Briefing) -> None:
                 _halt(folder)
             return
     for cluster in briefing.clusters:
-        asyncio.run(_sweep(cluster, briefing.run_id, folder))
+        ask(cluster, lambda backend: _sweep(backend, briefing.run_id, folder))
 
 
 def _owners(folder: Path) -> int:
@@ -50,9 +49,8 @@ def _halt(folder: Path) -> None:
             asyncio.run(Runner(tenure, first=[Halting("orphaned")]).run())
 
 
-async def _sweep(cluster: Cluster, run_id: str, folder: Path) -> None:
+async def _sweep(backend: Backend, run_id: str, folder: Path) -> None:
     """With no journal to write to, ask the scheduler which jobs are the run's."""
-    backend = load_backend(cluster, os.environ)
     for _ in range(_SWEEP_TRIES):
         with suppress(OutriderError, OSError):
             live = _unowned(await backend.find(run_id), folder)
@@ -60,7 +58,6 @@ async def _sweep(cluster: Cluster, run_id: str, folder: Path) -> None:
                 break
             await backend.stop([sighting.id for sighting in live])
         await asyncio.sleep(5)
-    await backend.close()
 
 
 def _unowned(jobs: list[Sighting], folder: Path) -> list[Sighting]:

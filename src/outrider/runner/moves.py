@@ -1,14 +1,12 @@
 """An unfinished run's folder that was moved or copied. Its jobs still use the old path, so they cannot be adopted."""
 
-import asyncio
 import os
 from contextlib import suppress
 from pathlib import Path
 
 from outrider.journal import latest_owner, live_owner, read_state
 from outrider.model.errors import InputError
-from outrider.model.state import RunState
-from outrider.runner.clusters import load_backends
+from outrider.runner.clusters import ask
 
 
 def check_in_place(folder: Path) -> None:
@@ -26,7 +24,7 @@ def check_in_place(folder: Path) -> None:
     moved = f"the run in {folder} was moved from {origin}"
     if live_owner(folder):
         raise InputError(f"{moved}, where its runner still looks for it; move it back")
-    if asyncio.run(_has_jobs(state)):
+    if any(ask(cluster, lambda backend: backend.find(state.run_id)) for cluster in state.plan.clusters.values()):
         raise InputError(f"{moved}, which its jobs still use; move it back, or end them with `outrider gc --cancel`")
 
 
@@ -39,14 +37,4 @@ def _is_same(one: Path, other: Path) -> bool:
 def _holds(folder: Path, run_id: str) -> bool:
     with suppress(InputError, OSError):
         return read_state(folder).run_id == run_id
-    return False
-
-
-async def _has_jobs(state: RunState) -> bool:
-    for backend in load_backends(state.plan, os.environ).values():
-        try:
-            if await backend.find(state.run_id):
-                return True
-        finally:
-            await backend.close()
     return False

@@ -1,16 +1,16 @@
 """For `gc`: the jobs whose run is dead, whether its folder says so or the scheduler does."""
 
-import asyncio
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from operator import methodcaller
 from pathlib import Path
 
-from outrider.backends import load_backend
 from outrider.journal import has_journal, live_owner, read_state
 from outrider.model.backend import Sighting
 from outrider.model.errors import OutriderError
 from outrider.model.plan import Cluster
+from outrider.runner.clusters import ask
 from outrider.runner.registry import forget_runs, known_runs
 
 _FINISHED_RUNS_KEPT = 100  # in the list of this user's runs
@@ -53,7 +53,7 @@ def search(clusters: Iterable[Cluster]) -> Search:
     seen = set()
     for cluster in asked:
         try:
-            sightings = asyncio.run(_find(cluster))
+            sightings = ask(cluster, lambda backend: backend.find())
         except OutriderError as error:
             found.problems.append(f"cluster {cluster.name}: {error}")
             found.unreachable = True
@@ -74,7 +74,7 @@ def stop(strays: Iterable[Stray]) -> None:
     remaining = list(strays)
     while remaining:
         cluster = remaining[0].cluster
-        asyncio.run(_stop(cluster, [stray.job.id for stray in remaining if stray.cluster == cluster]))
+        ask(cluster, methodcaller("stop", [stray.job.id for stray in remaining if stray.cluster == cluster]))
         remaining = [stray for stray in remaining if stray.cluster != cluster]
 
 
@@ -89,19 +89,3 @@ def _place(job: Sighting, known: Path | None, found: Search) -> tuple[list[Stray
     if folder and job.run_host == os.uname().nodename:
         return found.strays, f"its run is no longer in {folder}"
     return found.undecidable, f"its run folder is {folder or 'unknown'}, on {job.run_host or 'another machine'}"
-
-
-async def _find(cluster: Cluster) -> list[Sighting]:
-    backend = load_backend(cluster, os.environ)
-    try:
-        return await backend.find()
-    finally:
-        await backend.close()
-
-
-async def _stop(cluster: Cluster, ids: list[str]) -> None:
-    backend = load_backend(cluster, os.environ)
-    try:
-        await backend.stop(ids)
-    finally:
-        await backend.close()
