@@ -3,7 +3,7 @@
 import math
 import os
 import signal
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from bench.processes import output_of, stat_of, wait_until
 
 NODES = 4
 CPUS_PER_NODE = 32
+_WAVE = 50
 
 
 def is_here() -> bool:
@@ -35,20 +36,25 @@ def wait_for_empty_queue() -> None:
     wait_until(lambda: not jobs(), "an empty queue")
 
 
-def nodes_for(running: int) -> int:
-    return max(NODES, math.ceil(running / CPUS_PER_NODE))
-
-
 @contextmanager
-def cluster(nodes: int = NODES) -> Iterator[None]:
-    """That many idle nodes. Whatever the block does, it leaves the daemons running and the queue empty."""
-    _script("up", nodes)
+def cluster(room_for: int = 0) -> Iterator[None]:
+    """Idle nodes, for that many jobs at once. Whatever the block does, it leaves the daemons up and the queue empty."""
+    cpus = math.ceil(room_for / NODES)
+    settings = {"LAB_CPUS": str(cpus), "LAB_PATIENT": "1"} if cpus > CPUS_PER_NODE else {}
+    _script("up", settings)
     try:
         yield
     finally:
-        _script("start", nodes)
-        output_of(["scancel", "--me"])
-        wait_for_empty_queue()
+        _script("start", settings)
+        cancel_all()
+
+
+def cancel_all() -> None:
+    """In waves. Each job that ends has all of /proc read, so a thousand at once would choke the machine."""
+    output_of(["scancel", "--me", "--state=PENDING"])
+    while left := output_of(["squeue", "--noheader", "--array", "--format=%i"]).split():
+        output_of(["scancel", *left[:_WAVE]])
+        wait_until(lambda: not jobs("COMPLETING"), "cancelled jobs to end", every=0.5)
 
 
 @contextmanager
@@ -77,7 +83,7 @@ def controller_stopped() -> Iterator[None]:
     try:
         yield
     finally:
-        _script("start", NODES)
+        _script("start", {})
 
 
 def crash(node: str, job_pids: Iterable[int]) -> None:
@@ -110,5 +116,5 @@ def _daemon(name: str) -> int:
     return int(Path(os.environ["LAB_DIR"], "run", f"{name}.pid").read_text())
 
 
-def _script(action: str, nodes: int) -> None:
-    output_of([ROOT / "lab/slurm.sh", action, os.environ["LAB_DIR"], str(nodes)])
+def _script(action: str, settings: Mapping[str, str]) -> None:
+    output_of([ROOT / "lab/slurm.sh", action, os.environ["LAB_DIR"], str(NODES)], {**os.environ, **settings})

@@ -46,10 +46,11 @@ class Load:
 def watch(bench: Bench) -> str:
     batch, window = Batch(_WORK, bench.size(1000)), bench.size(_WINDOW, least=10)
     # The peers ask only about their own ids, so they can share a window. Outrider lists all of the user's jobs.
-    # submitit's jobs sleep before they start its Python, which a thousand times over would fill the memory.
+    # submitit's jobs sleep before they start its Python, to spare the memory.
     peers = [Submitit(bench, f"--setup=exec {_WORK}"), ReFrame(bench)]
     (ours,) = _measure(bench, [Outrider(bench, "--cluster=slurm")], batch, window).values()
-    theirs = _measure(bench, peers, batch, window)
+    fewer = replace(batch, count=max(2, batch.count // 10))  # ReFrame takes minutes to submit a thousand
+    theirs = _measure(bench, peers, fewer, window)
     rows = [
         Row(
             f"{batch.count:,} running jobs: Slurm commands",
@@ -64,15 +65,16 @@ def watch(bench: Bench) -> str:
             Target(ours.percent_of_core, "under", 1, "% of a core"),
         ),
     ]
-    setting = f"{lab.version()}; {window} s on {lab.nodes_for(batch.count)} nodes."
+    setting = f"{lab.version()}; {window} s. The peers have {fewer.count} jobs each."
     return f"{targets_table(rows, judged=bench.full_size)}\n\n{setting}"
 
 
 def _measure(bench: Bench, tools: Sequence[Tool], batch: Batch, window: int) -> dict[str, Load]:
     total = batch.count * len(tools)
     commands = {tool.name: _counted(tool.command(batch, bench.folder())) for tool in tools}
-    with lab.cluster(lab.nodes_for(total)), ExitStack() as stack:
+    with lab.cluster(room_for=total), ExitStack() as stack:
         runners = {name: stack.enter_context(Process(command)) for name, command in commands.items()}
+        stack.callback(lab.cancel_all)  # before the runners are ended, and cancel their jobs all at once
 
         def running() -> set[str]:
             for name, runner in runners.items():
