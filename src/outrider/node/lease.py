@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import time
 
+from .files import read_all
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -51,8 +53,7 @@ class Lease:
 
     def _read(self) -> bytes | None:
         try:
-            with open(self._path, "rb") as file:
-                return file.read()
+            return read_all(self._path)
         except FileNotFoundError:
             return b""  # a wiped run folder is an answer, and one that will not change
         except OSError:

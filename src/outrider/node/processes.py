@@ -8,6 +8,8 @@ import signal
 import time
 from contextlib import suppress
 
+from .files import read_all
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable, Mapping, Sequence
@@ -124,8 +126,7 @@ def all_pids() -> list[int]:
 
 def read_proc(pid: int | str, name: str) -> bytes:
     try:
-        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
-            return file.readall()
+        return read_all(f"/proc/{pid}/{name}")
     except OSError:
         return b""
 
