@@ -162,6 +162,19 @@ def test_each_way_to_fail_is_told_by_its_own_cause(namespace, start, tmp_path):
     assert namespace.leftovers() == []
 
 
+def assert_whole_but_for_a_marked_gap(log, first_words):
+    """The runtime may cut the line at which it rotates a log, and the kubelet may never send the old file's end."""
+    old, marked, new = log.partition("outrider: output may be missing here")
+    old, new = ([line.split()[0] for line in part.splitlines()] for part in (old, new))
+    if marked:
+        old, new = old[:-1], new[2:]  # less the rest of the mark, and the two halves of a cut line
+        assert 1 < len(old) <= len(first_words) - len(new)
+        assert log.endswith(f"\n{first_words[-1]}\n")
+        assert old + new == first_words[: len(old)] + first_words[len(first_words) - len(new) :]
+    else:
+        assert old == first_words
+
+
 @on_cluster
 def test_what_jobs_are_given_and_what_comes_back(namespace, start, tmp_path, monkeypatch):
     relay = Relay(namespace)
@@ -219,8 +232,7 @@ for number in range(3000):
     finish(runner, 0)
     relay.close()
 
-    rotated = [line.split()[0] for line in log_of(run, "rotated").splitlines() if not line.startswith("outrider:")]
-    assert rotated == ["before", *map(str, range(1, 100_001)), "after"]
+    assert_whole_but_for_a_marked_gap(log_of(run, "rotated"), ["before", *map(str, range(1, 100_001)), "after"])
 
     assert log_of(run, "chatty").splitlines() == [f"{n} {'x' * (10 if n % 500 else 40_000)}" for n in range(3000)]
     assert log_of(run, "bare") == "no newline\n" * 2
