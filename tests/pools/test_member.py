@@ -218,6 +218,26 @@ def test_silence_during_an_outage_does_not_count():
     assert "waiter" not in world.holding
 
 
+@pytest.mark.parametrize("call", ["read", "swap"])
+def test_silence_while_the_store_hangs_does_not_count(call, monkeypatch):
+    world = World(1)
+    world.ask("holder", remote=True)
+    waiter, prompt = world.ask("waiter"), getattr(world.store, call)
+
+    def hanging(*arguments):
+        world.now += 2 * SILENCE
+        return prompt(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(world.store, call, hanging)
+        world.now += BEAT_INTERVAL  # so that it has a beat to write
+        waiter.step()
+    world.settle(waiter)
+    assert "waiter" not in world.holding
+    world.settle(waiter, after=SILENCE)
+    assert "waiter" in world.holding
+
+
 def test_a_dead_holders_slot_is_kept_until_its_job_is_gone():
     world = World(1)
     world.ask("holder", jobs=(JOB,), remote=True)

@@ -132,9 +132,10 @@ class Member:
         """Bring the ledger up to date. Returns how long to wait before the next step, if there need be one."""
         lost: list[Ticket] = []
         already_held: set[str] = set()
-        inherited_run = self._inherited_run
+        inherited_run, began, vigil = self._inherited_run, self._clock(), self._sweeper.vigil
 
         def change(old: Ledger | None) -> Ledger:
+            vigil.allow_for_stall(began)
             with self._lock:
                 ledger = self._sized(old and self._tidied(old))
                 already_held.update(self._held)
@@ -144,10 +145,11 @@ class Member:
         try:
             ledger = self.record.update(change)
         except OutriderError as error:
-            self._sweeper.vigil.reset()
+            vigil.reset()
             self._report_failure(error)
             raise
         assert ledger is not None
+        vigil.allow_for_stall(began)
         with self._lock:
             if inherited_run:
                 self._inherited_run = None

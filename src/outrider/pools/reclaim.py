@@ -65,6 +65,11 @@ class Vigil:
         """The store was out of reach, and may have been for the holders too."""
         self._beats = {}
 
+    def allow_for_stall(self, asked: float) -> None:
+        """A shared filesystem that is down does not fail a call, but holds it, and the holders' beats with it."""
+        if self._clock() - asked > SILENCE / 2:
+            self.reset()
+
 
 def sort_out(ledger: Ledger, dead: set[str]) -> tuple[list[Ticket], list[Orphan]]:
     """The dead holders' tickets: those that can go now, and those that only a scheduler can free."""
