@@ -13,7 +13,8 @@ from outrider._kube import config
 from outrider._kube.client import BlockingClient, Client
 from outrider._kube.errors import CredentialsError, UnsentError
 from outrider.backends.kubernetes.objects import Object
-from outrider.model.errors import InputError
+from outrider.model.errors import InfraError, InputError
+from outrider.pools.store import open_store
 from tests.kubernetes.stand_in import StandIn
 
 
@@ -114,6 +115,22 @@ def test_a_plugin_that_fails_says_why(server, tmp_path, script, complaint):
     with pytest.raises(CredentialsError, match=complaint):
         BlockingClient(os.environ, "default").call("GET", "pods")
     assert server.requests == []
+
+
+@pytest.mark.parametrize("fault", ["no credential", {"status": {"token": "refused"}}])
+def test_once_a_pool_store_has_let_us_in_a_failed_sign_in_is_only_an_outage(server, tmp_path, fault):
+    server.write_kubeconfig(plugin(tmp_path))
+    store, server.token = open_store("kubernetes://default", os.environ), "first"
+    write(tmp_path / "reply", fault)
+    with pytest.raises(InputError):
+        store.read("pool")
+    write(tmp_path / "reply", {"status": {"token": server.token}})
+    assert store.read("pool") is None
+
+    server.token = "second"
+    write(tmp_path / "reply", fault)
+    with pytest.raises(InfraError):
+        store.read("pool")
 
 
 @pytest.mark.system

@@ -37,14 +37,16 @@ def is_about_quota(message: str) -> bool:
 
 
 @contextmanager
-def refusals_as_bad_input(fix: str) -> Iterator[None]:
-    """For a first contact, where a refusal means wrong settings and not a passing fault."""
+def refusals_as_bad_input(fix: str, *, signed_in_before: bool = False) -> Iterator[None]:
+    """A refusal means wrong settings. But credentials that have worked may merely be between two renewals."""
     try:
         yield
     except CredentialsError as error:
+        if signed_in_before:
+            raise
         raise InputError(str(error)) from error
     except ApiError as error:
-        if error.status == 401:
+        if error.status == 401 and not signed_in_before:
             raise InputError(f"{error}; renew the credentials in your kubeconfig") from error
         if error.final:
             raise InputError(f"{error}; {fix}") from error

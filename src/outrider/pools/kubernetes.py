@@ -2,7 +2,8 @@
 
 import base64
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 from outrider._kube.client import DNS_LABEL, BlockingClient
 from outrider._kube.errors import ApiError, refusals_as_bad_input
@@ -24,9 +25,10 @@ class KubernetesStore(Store):
         self._fix = (
             f"the pool store {location} needs that namespace, and get, list, create and update on its ConfigMaps"
         )
+        self._signed_in = False
 
     def read(self, key: str) -> Snapshot | None:
-        with refusals_as_bad_input(self._fix):
+        with self._explained():
             try:
                 found = self._client.call("GET", f"configmaps/{_PREFIX}{key}")
             except ApiError as error:
@@ -40,7 +42,7 @@ class KubernetesStore(Store):
         name = _PREFIX + key
         metadata = {"name": name, "labels": {_LABEL: key}, "resourceVersion": version}
         method, path = ("POST", "configmaps") if version is None else ("PUT", f"configmaps/{name}")
-        with refusals_as_bad_input(self._fix):
+        with self._explained():
             try:
                 self._client.call(method, path, {"metadata": metadata, "binaryData": {"ledger": data}})
             except ApiError as error:
@@ -50,10 +52,16 @@ class KubernetesStore(Store):
         return True
 
     def keys(self) -> list[str]:
-        with refusals_as_bad_input(self._fix):
+        with self._explained():
             found = self._client.call("GET", "configmaps", labelSelector=_LABEL)["items"]
         return sorted(filter(KEY.fullmatch, (item["metadata"]["name"].removeprefix(_PREFIX) for item in found)))
 
     @functools.cached_property
     def _client(self) -> BlockingClient:
         return BlockingClient(self.environ, self._namespace)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        with refusals_as_bad_input(self._fix, signed_in_before=self._signed_in):
+            yield
+        self._signed_in = True
