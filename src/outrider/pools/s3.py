@@ -14,7 +14,7 @@ from outrider.pools.store import KEY, Snapshot, Store
 
 _LOST_RACE = {"PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey"}
 _USERS_TO_MEND = {"NoSuchBucket", "AccessDenied", "InvalidAccessKeyId", "SignatureDoesNotMatch", "NotImplemented"}
-_BAD_SETTINGS = (exceptions.NoCredentialsError, exceptions.ProfileNotFound, exceptions.ParamValidationError)
+_BAD_SETTINGS = (exceptions.NoCredentialsError, exceptions.ProfileNotFound, exceptions.ParamValidationError, ValueError)
 
 
 class S3Store(Store):
@@ -65,7 +65,8 @@ class S3Store(Store):
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (exceptions.BotoCoreError, exceptions.ClientError) as error:
+        # boto3 raises ValueError for a malformed endpoint, and RuntimeError for credentials that have run out.
+        except (exceptions.BotoCoreError, exceptions.ClientError, ValueError, RuntimeError) as error:
             problem = f"cannot use the pool store {self.location}: {error}"
             if isinstance(error, _BAD_SETTINGS) or _code(error) in _USERS_TO_MEND:
                 raise InputError(

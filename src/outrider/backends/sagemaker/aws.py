@@ -38,6 +38,8 @@ _WRONG_SETTINGS = (
     exceptions.ParamValidationError,
     ValueError,  # a malformed endpoint or region
 )
+# RuntimeError is for credentials that have run out and cannot be renewed.
+_FAILURES = (exceptions.BotoCoreError, exceptions.ClientError, ValueError, RuntimeError)
 _NEVER_SENT = (exceptions.EndpointConnectionError, exceptions.ConnectTimeoutError, exceptions.CredentialRetrievalError)
 
 # boto3's own retries would hide that an earlier try may have arrived.
@@ -82,7 +84,7 @@ class Aws:
             await self._take_turn(operation)
             try:
                 return await asyncio.to_thread(lambda: action(self._client(service)))
-            except (exceptions.BotoCoreError, exceptions.ClientError, ValueError) as error:
+            except _FAILURES as error:
                 failure = AwsError(error)
             log.debug("%s", failure)
             pause = next(pauses, None)
