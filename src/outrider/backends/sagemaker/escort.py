@@ -35,7 +35,8 @@ class Escort:
         self._missing_since: float | None = None
         self._ended_at: float | None = None
         self._preempted = False
-        self._log_failed = False
+        self._log_failing_since: float | None = None
+        self._warned_of_log = False
         self._first_seen = time.time()
 
     @property
@@ -72,13 +73,16 @@ class Escort:
         if not (self.job and self.job.ran):
             return []
         try:
-            return await self._transcript.read(self.job.restarts)
+            facts = await self._transcript.read(self.job.restarts)
         except (AwsError, OSError) as error:
-            quiet = self._log_failed or (isinstance(error, AwsError) and error.kind == "throttled")
+            quiet = self._warned_of_log or (isinstance(error, AwsError) and error.kind == "throttled")
             level = logging.DEBUG if quiet else logging.WARNING
             log.log(level, "cannot copy the log of %s for now: %s", self.attempt.job.name, error)
-            self._log_failed = True
+            self._warned_of_log |= not quiet
+            self._log_failing_since = self._log_failing_since or self.last_read
             return []
+        self._log_failing_since = None
+        return facts
 
     async def conclude(self) -> list[Fact]:
         """`Gone`, once it has ended and the last of its log has had time to arrive."""
@@ -96,14 +100,16 @@ class Escort:
         return [Finished(name, exits, self.job.ended), Gone(name, ending, at=self.job.ended)]
 
     def _awaits_log(self) -> bool:
-        waited = self.last_read - (self._ended_at or 0.0)
-        if not self._transcript.caught_up:
-            return not self._log_failed or waited < _LOG_OUTAGE
-        return not self._transcript.testimony.finished and waited < self._patience
+        ended_at, transcript = self._ended_at or 0.0, self._transcript
+        if self._log_failing_since is not None:
+            return self.last_read - max(ended_at, self._log_failing_since) < _LOG_OUTAGE
+        more_may_arrive = not transcript.testimony.finished and self.last_read - ended_at < self._patience
+        return not transcript.caught_up or more_may_arrive
 
     def _exits(self, ending: Ending) -> tuple[NodeExit, ...]:
         job, testimony = self.attempt.job, self._transcript.testimony
-        if testimony.finished or ending.exit_code != 0 or job.bare or job.resumable or job.done_when:
+        status_says_all = not (job.resumable or job.done_when or job.judged_on_output)
+        if testimony.finished or ending.exit_code != 0 or job.bare or not status_says_all:
             return testimony.exits
         # The log is incomplete, but SageMaker completes a job only if every agent has exited with 0.
         known = {record.rank: record for record in testimony.exits}
