@@ -98,6 +98,7 @@ def test_native_fields_merge_and_channels_add_up(dry_run):
         ({"sagemaker": {"request": {"ResourceConfig": "large"}}}, "Invalid type for parameter ResourceConfig"),
         ({"sagemaker": {"request": {"ResourceConfig": {"InstanceCount": 2}}}}, "use `nodes`"),
         ({"sagemaker": {"request": {"RetryStrategy": {"MaximumRetryAttempts": 2}}}}, "use `retries`"),
+        ({"bare": True, "tasks": 2}, "`tasks` needs the agent"),
         ({"time_limit": "29d"}, "at most 28d"),
         ({"hosts": "n1"}, "does not support `hosts`"),
     ],

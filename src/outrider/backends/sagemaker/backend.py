@@ -66,6 +66,8 @@ class SageMakerBackend(Backend):
         }
         if missing := [name for name, value in needs.items() if not value]:
             return f"to run on SageMaker, set {', '.join(missing)}"
+        if job.bare and job.tasks:
+            return "it is `bare`, and on SageMaker `tasks` needs the agent; remove one"
         if job.time_limit and job.time_limit > LONGEST:
             return (
                 f"SageMaker runs a job for at most {format_duration(LONGEST)}; lower `time_limit`, and set `resumable`"
