@@ -232,6 +232,11 @@ def test_a_bare_job_starts_with_its_container_and_is_stopped_by_deletion():
     assert scene.remove().ending.kind == "cancelled"
 
 
+def test_a_bare_command_that_cannot_be_run_has_not_started():
+    never = {"terminated": {"exitCode": 128, "reason": "StartError", "startedAt": "1970-01-01T00:00:00Z"}}
+    assert not Scene(bare=True).show(pod("Failed", never)).told(Started)
+
+
 def test_a_rank_that_the_kernel_kills_ends_the_rest_and_explains_them():
     scene = Scene(nodes=2).show(running(rank=0), running(rank=1), ended(137, "OOMKilled", rank=1))
     assert (scene.escort.order, scene.must_be_removed) == ("peer", False)
@@ -270,6 +275,14 @@ def test_a_job_that_its_queue_takes_back_cannot_start_again():
     assert scene.remove().ending.kind == "preempted"
 
 
+def test_an_answer_that_the_watch_has_overtaken_does_not_suspend_a_job_again():
+    scene = Scene().show(batch_job(suspend=True))
+    answer = scene.escort.job
+    scene.show(batch_job(), running())
+    scene.escort.see_all(answer, [], [], scene.now)
+    assert not scene.must_be_removed
+
+
 def test_a_lost_node_is_waited_for_until_the_lease_has_stopped_its_pod():
     scene = Scene(lease=400.0).show(running(), running(*SILENT)).wait(300)
     scene.show(running(*SILENT, disrupted("DeletionByTaintManager"), deleting=True), batch_job(FAILED))
@@ -306,7 +319,7 @@ def test_a_job_that_someone_deletes_is_cancelled_and_its_orphaned_pods_go_too():
     ("found", "kind", "stopped"),
     [
         (None, "lost", []),
-        (batch_job(COMPLETE), "exited", []),
+        (batch_job(COMPLETE), "exited", [None]),
         (batch_job(FAILED), "preempted", []),
         (batch_job(condition("Failed", reason="DeadlineExceeded")), "cancelled", ["lease"]),
     ],
@@ -320,3 +333,14 @@ def test_pods_that_went_while_no_runner_watched(found, kind, stopped):
     escort.see_all(escort.job, [], [], 0)
     (gone,) = escort.news(0)
     assert (gone.ending.kind, [record.stopped for record in gone.exits]) == (kind, stopped)
+
+
+@pytest.mark.parametrize(
+    ("keys", "clean"),
+    [({}, [True, True]), ({"resumable": True}, []), ({"notice_signal": "SIGUSR1"}, []), ({"parser": "nccl"}, [])],
+)
+def test_a_job_that_completed_unwatched_has_passed_if_its_status_says_all(keys, clean):
+    scene = Scene(nodes=2, **keys).show(batch_job(COMPLETE))
+    scene.escort.see_all(scene.escort.job, [], [], scene.now)
+    (gone,) = scene.wait(0).told(Gone)
+    assert [record.clean for record in gone.exits] == clean

@@ -63,13 +63,13 @@ class Escort:
 
     def see_all(self, job: BatchJob | None, pods: Iterable[Pod], known_before: Iterable[str], now: float) -> None:
         """The server's own word. A pod that came to light while we asked may be missing from it."""
-        if job:
-            self.see_job(job)
-        else:
+        if job is None:
             self.lose_job()
+        elif self.job is None or job.settled:  # otherwise the watch may know better
+            self.see_job(job)
         present = {pod.metadata.uid: pod for pod in pods}
         for uid, pod in present.items():
-            if uid not in self.members or pod.ended:  # otherwise the watch may know better
+            if uid not in self.members or pod.ended:  # likewise
                 self.see_pod(pod, now)
         for uid in set(known_before).difference(present):
             self.lose_pod(uid)
@@ -199,7 +199,7 @@ class Escort:
         self._tell_once(Placed(name, nodes))
         states = [pod.main.running or pod.main.terminated for pod in pods.values()]
         starts = [state.started_at.timestamp() for state in states if state and state.started_at]
-        if job.bare and len(starts) == job.nodes:
+        if job.bare and len(starts) == job.nodes and all(starts):  # containerd dates a failed start to 1970
             self._tell_once(Started(name, nodes, max(starts)))
 
     def _tell_once(self, fact: Fact) -> None:
@@ -222,7 +222,18 @@ class Escort:
         if self._outlived_lease() and not self.testimony.finished:
             detail = "the Job's deadline passed, since no runner renewed its lease"
             return Gone(self.attempt.name, Ending("cancelled", None, detail), (NodeExit(stopped="lease"),), at)
+        if self._passed_unheard():
+            heard = {record.rank: record for record in self.testimony.exits}
+            exits = tuple(heard.get(rank, NodeExit(rank, code=0)) for rank in range(self.attempt.job.nodes))
+            return Gone(self.attempt.name, self._ending(), exits, at)
         return self.testimony.gone(self._ending(), at)
+
+    def _passed_unheard(self) -> bool:
+        """Pods go with their node, as when the cluster scales down, but the Job still shows that all exited with 0."""
+        job = self.attempt.job
+        status_says_all = not (job.resumable or job.done_when or job.notice_signal or job.judged_on_output)
+        unheard = not job.bare and self._ranks_seen < job.nodes
+        return self.job is not None and self.job.complete and unheard and status_says_all
 
     def _outlived_lease(self) -> bool:
         failure = self.job.failure if self.job else None
