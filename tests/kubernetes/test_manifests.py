@@ -48,8 +48,9 @@ def test_resources():
     assert spec["tolerations"][0]["key"] == "amd.com/gpu"
 
 
-def test_free_text_stays_out_of_labels():
-    manifest = blueprint(environ={"USER": "_dömain\\" + "x" * 80}).job()
+def test_free_text_stays_out_of_labels(monkeypatch):
+    monkeypatch.setenv("LOGNAME", "_dömain\\" + "x" * 80)
+    manifest = blueprint().job()
     assert manifest["metadata"]["labels"]["outrider/user"] == "d_main_" + "x" * 55
 
 

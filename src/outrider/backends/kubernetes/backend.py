@@ -76,7 +76,7 @@ class KubernetesBackend(Backend):
         return sorted(placement.fitting(spec, nodes), key=_naturally)
 
     async def find(self, run_id: str | None = None) -> list[Sighting]:
-        selector = f"{labels.RUN}={run_id}" if run_id else f"{labels.USER}={labels.user_label(self.environ)}"
+        selector = f"{labels.RUN}={run_id}" if run_id else f"{labels.USER}={labels.user_label()}"
         jobs, _ = await self._client.listing("jobs", BatchJob, labelSelector=selector)
         pods, _ = await self._client.listing("pods", Pod, labelSelector=selector)
         return [sighting for sighting in sight(jobs, pods).values() if sighting.phase != "gone"]

@@ -1,9 +1,9 @@
 """The marks on our objects. Other processes and later versions find a run by them, so they never change."""
 
-import getpass
 import os
 import re
-from collections.abc import Mapping
+
+from outrider.model.identity import user_name
 
 RUN = "outrider/run"
 USER = "outrider/user"
@@ -19,9 +19,5 @@ LEASE = "outrider/lease"  # the agent sees this one and the next as files
 CONTROL = "outrider/control"
 
 
-def user_label(environ: Mapping[str, str]) -> str:
-    try:
-        name = environ.get("LOGNAME") or environ.get("USER") or getpass.getuser()
-    except (KeyError, OSError):  # a container's user may have no name
-        name = ""
-    return re.sub(r"[^A-Za-z0-9._-]", "_", name)[:63].strip("._-") or str(os.getuid())
+def user_label() -> str:
+    return re.sub(r"[^A-Za-z0-9._-]", "_", user_name())[:63].strip("._-") or str(os.getuid())

@@ -52,7 +52,7 @@ class Blueprint:
         self._job, self._name = attempt.job, attempt.name
         self._options = read_options(attempt.job.native, f"job `{attempt.job.name}`")
         self._storage = Storage(cluster)
-        self._labels = {labels.RUN: run.id, labels.USER: labels.user_label(environ)}
+        self._labels = {labels.RUN: run.id, labels.USER: labels.user_label()}
         self._address = f"{attempt.name}-0.{attempt.name}" if attempt.job.nodes > 1 else "127.0.0.1"
         # Gangs that use the host's network must not all pick the same port.
         self._port = _PORTS[zlib.crc32(attempt.name.encode()) % len(_PORTS)]
