@@ -15,6 +15,7 @@ from outrider.model.errors import InfraError, InputError
 from outrider.model.facts import Accepted, Deferred, Ending, Finished, Gone, Placed, Queued, Rejected, Started
 from outrider.model.plan import Cluster
 from outrider.node.findings import file_pieces
+from outrider.node.watch import KILL_WAIT, SAVE_WAIT
 from tests.ray.dashboard import HANG_UP, TOKEN
 from tests.ray.samples import attempt_in, run_in
 
@@ -82,6 +83,11 @@ def test_the_driver_asks_for_no_resources_so_that_it_is_never_left_pending(runne
     attempt = runner.start(nodes=2, gpus=8, memory=1 << 30, native={"resources": {"TPU": 4}})
     assert set(dashboard.jobs[attempt.name]) == {"submission_id", "entrypoint", "runtime_env", "metadata", "status"}
     assert dashboard.request_of(attempt.name).needs.bundle == {"CPU": 1, "GPU": 8, "memory": 1 << 30, "TPU": 4}
+
+
+def test_a_stopped_job_gets_longer_than_rays_three_seconds(runner, dashboard):
+    variables = dashboard.jobs[runner.start().name]["runtime_env"]["env_vars"]
+    assert int(variables["RAY_JOB_STOP_WAIT_TIME_S"]) > SAVE_WAIT + KILL_WAIT
 
 
 def test_users_text_reaches_neither_a_shell_nor_rays_expansion_of_variables(runner, dashboard, environ):
