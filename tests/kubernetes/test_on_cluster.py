@@ -124,7 +124,7 @@ def test_each_way_to_fail_is_told_by_its_own_cause(namespace, start, tmp_path):
         no-command = { command = ["nonesuch"], bare = true }
         typo = { command = "true", kubernetes.pod.tolerationz = [] }
         rejected = { command = "true", cpus = 9999, retries = 0, kubernetes.pod.nodeName = "node1" }
-        too-wide = { command = "touch /shared/ran", nodes = 3, queue_timeout = "8s" }
+        too-wide = { command = "touch /shared/ran", nodes = 3, queue_timeout = "25s" }
 
         [jobs.no-volume]
         command = "true"

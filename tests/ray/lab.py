@@ -31,7 +31,9 @@ def call(path, method="GET", body=None):
 
 
 def jobs():
-    return [job for job in json.loads(call("/api/jobs/")) if job["submission_id"]]
+    """Less the empty record that a slow head may write for a job that was deleted just after its end."""
+    listed = json.loads(call("/api/jobs/"))
+    return [job for job in listed if job["submission_id"] and job.get("entrypoint") != "Entrypoint not found."]
 
 
 def live_jobs():
