@@ -15,6 +15,16 @@ def test_a_product_is_named_and_exported(jobs):
     assert (job.group, job.row, job.env) == ("t", {"a": "2.5", "b": "true"}, {"a": "2.5", "b": "true", "K": "k"})
 
 
+def test_a_number_that_becomes_text_keeps_its_spelling(jobs):
+    text = "jobs.t = { command = ['x', 1e-4], env.V = 1_000.50, matrix.py = [3.9, 3.10], local.rate = 0.50 }"
+
+    job = jobs(text)["t[py=3.10]"]
+
+    assert (job.command, job.env) == (("x", "1e-4"), {"V": "1000.50", "py": "3.10"})
+    assert type(job.native["rate"]) is float
+    assert list(jobs(text, overrides=["matrix.py=[3.20]"])) == ["t[py=3.20]"]
+
+
 def test_only_four_matrix_keys_set_job_keys(jobs):
     first, second = jobs("""
         clusters.gpu = { backend = "slurm", retries = 7, slurm.qos = "low" }

@@ -230,3 +230,9 @@ def test_a_file_saved_on_windows_gives_the_same_plan(tmp_path, encoding):
     path.write_bytes(text.replace("\n", "\r\n").encode(encoding))
     (job,) = spec.load(path).plan.jobs
     assert (job.name, job.command) == ("größe", "echo 一\necho 2\n")
+
+
+def test_a_checkpoint_folder_may_start_at_home(jobs, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+
+    assert jobs("jobs.a = { command = 'x', checkpoint_dir = '~/saved' }")["a"].checkpoint_dir == "/home/me/saved"

@@ -9,7 +9,7 @@ from typing import Any
 from outrider.model.plan import Cluster, Pool, Rule
 from outrider.spec import keys
 from outrider.spec.backends import backend_names, is_backend
-from outrider.spec.files import place_of, read_toml
+from outrider.spec.files import Spelt, place_of, read_toml
 from outrider.spec.kinds import Section, merged
 from outrider.spec.messages import Place, quoted, unknown
 
@@ -58,7 +58,7 @@ def config_layers(scenario: Path | None = None) -> list[Section]:
 
 
 def _read_layer(path: Path) -> Section:
-    document = read_toml(path)
+    document = read_toml(path, Spelt)
     if "jobs" in document:  # a scenario that happens to have this name
         document = {key: document[key] for key in keys.CONFIG.keys if key in document}
     layer: Section = keys.CONFIG.read(document, place_of(path))

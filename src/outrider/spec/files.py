@@ -3,10 +3,11 @@
 import codecs
 import re
 import tomllib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from outrider.spec.messages import Place, quoted
+from outrider.spec.messages import Place, closest, quoted
 
 MAX_FILE_BYTES = 16 * 2**20
 
@@ -29,6 +30,16 @@ _LINE_ADVICE = {
 }
 
 
+class Spelt(float):
+    """A number that remembers how it was written, so that as text `3.10` does not become `3.1`."""
+
+    def __init__(self, written: str) -> None:
+        self._written = written.replace("_", "")
+
+    def __str__(self) -> str:
+        return self._written
+
+
 def place_of(path: Path) -> Place:
     """Relative paths start at the file's folder; for a pipe, at the working directory."""
     return Place(str(path), path.absolute().parent.resolve() if path.is_file() else Path.cwd())
@@ -41,7 +52,7 @@ def read_text(path: Path, place: Place, limit: int = MAX_FILE_BYTES) -> str:
         with path.open("rb") as file:
             data = file.read(limit + 1)
     except OSError as error:
-        raise place.error(f"cannot read {subject}: {error.strerror}") from None
+        raise place.error(f"cannot read {subject}: {error.strerror}{_files_meant(path)}") from None
     if len(data) > limit:
         raise place.error(f"{subject} is larger than the limit of {limit // 2**20} MiB")
     try:
@@ -54,6 +65,19 @@ def read_text(path: Path, place: Place, limit: int = MAX_FILE_BYTES) -> str:
     return text.lstrip("\ufeff").removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
+def _files_meant(path: Path) -> str:
+    """For a folder, the TOML files in it; for a name that is missing, the closest one beside it."""
+    with suppress(OSError, ValueError):
+        if path.is_dir():
+            meant = sorted(map(str, path.glob("*.toml")))
+        else:
+            guess = closest(path.name, (each.name for each in path.parent.glob(f"*{path.suffix or '.toml'}")))
+            meant = [str(path.parent / guess)] if guess and guess != path.name else []
+        if meant:
+            return f"; did you mean {' or '.join(map(quoted, meant[:3]))}?"
+    return ""
+
+
 def _encoding(data: bytes) -> str:
     for mark, encoding in _MARKS.items():
         if data.startswith(mark):
@@ -64,12 +88,16 @@ def _encoding(data: bytes) -> str:
     return "utf-16-be" if data[:1] == b"\0" else "utf-8"
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: Path, parse_float: type[float] = float) -> dict[str, Any]:
     place = place_of(path)
     text = read_text(path, place)
     try:
-        return tomllib.loads(text)
+        return tomllib.loads(text, parse_float=parse_float)
     except tomllib.TOMLDecodeError as error:
+        if text.startswith("#!") or path.suffix in (".sh", ".sbatch", ".slurm", ".py"):
+            raise place.error(
+                "this is a program, not a scenario; run it as a command after --, or name it in a job's `script`"
+            ) from None
         raise place.error(_syntax_complaint(str(error), text)) from None
     except (RecursionError, ValueError):
         raise place.error("not valid TOML: a value is nested too deeply, or a number is too long") from None

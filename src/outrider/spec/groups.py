@@ -1,6 +1,5 @@
 """Expanding one `[jobs.NAME]` table to its jobs: by matrix row, then by copy, then by team of hosts."""
 
-import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -14,16 +13,14 @@ from outrider.spec.config import Config
 from outrider.spec.kinds import Section, merged
 from outrider.spec.matrix import Row
 from outrider.spec.messages import Place, quoted
+from outrider.spec.slips import COMMAND_KEYS, Slips
 from outrider.spec.templates import Templates
-
-log = logging.getLogger("outrider.spec")
 
 MAX_JOBS = 200_000
 MAX_GROUP_BYTES = 2**30  # the journal holds every job in full
 
 ListNodes = Callable[[Cluster, Job], list[str]]
 
-_COMMAND_KEYS = ("command", "setup", "preflight", "done_when")
 _TEXT_KEYS = ("cwd", "checkpoint_dir", "image")
 
 
@@ -36,7 +33,8 @@ class Context:
     defaults: Mapping[str, Any]
     templates: Templates
     list_nodes: ListNodes | None
-    fallbacks: Mapping[str, Any] = field(default_factory=dict)
+    fallbacks: Mapping[str, Any]
+    slips: Slips = field(default_factory=Slips)
     clusters: dict[str, Cluster] = field(default_factory=dict)  # those met so far
     _inherited: dict[str, dict[str, Any]] = field(default_factory=dict)
 
@@ -135,8 +133,8 @@ class Group:
             isinstance(table.get(side), str) for table in metrics.values() for side in ("min", "max")
         ):
             job, metrics = replace(job, metrics=_metrics(metrics, {}, self.place)), {}
-        if row and not self._shapes:
-            self._warn_of_shell_references(job, row)
+        if not self._shapes:
+            self._context.slips.check_job(keys, own, matrix.shared_keys(self._matrix))
         hosts = job.hosts or self._listed_hosts(cluster, job) if job.each else ()
         varying = _varying_fields(job, row) if row or "repeat" in keys else {}
         count = keys.get("repeat", 1) * (surveys.team_count(job.each, len(hosts)) if job.each else 1)
@@ -159,21 +157,13 @@ class Group:
             )
         return hosts
 
-    def _warn_of_shell_references(self, job: Job, row: Row) -> None:
-        for key in _COMMAND_KEYS:
-            command = getattr(job, key)
-            for _, name in matrix.REFERENCE.findall(command) if isinstance(command, str) else ():
-                if name in row:
-                    advice = f'the shell will run $({name}) as a command; for the matrix value, write "${name}"'
-                    log.warning("%s", self.place.at(key).say(advice))
-
 
 def _varying_fields(job: Job, row: Row) -> dict[str, Any]:
     """Shell strings are not among them: a value that is pasted into one could run as code."""
     texts: dict[str, tuple[str, ...]] = {key: (getattr(job, key) or "",) for key in _TEXT_KEYS}
     if "image" in row:
         del texts["image"]
-    texts |= {key: getattr(job, key) for key in _COMMAND_KEYS if isinstance(getattr(job, key), tuple)}
+    texts |= {key: getattr(job, key) for key in COMMAND_KEYS if isinstance(getattr(job, key), tuple)}
     texts["env"] = tuple(job.env.values())
     return {key: getattr(job, key) for key, words in texts.items() if any("$(" in word for word in words)}
 

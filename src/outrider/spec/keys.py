@@ -13,6 +13,7 @@ from outrider.spec.values import (
     FLAG,
     HOSTS,
     IDENTIFIER,
+    JOB_FOLDER,
     MOUNT,
     NATIVE,
     PATH,
@@ -97,7 +98,7 @@ JOB_KEYS = {
     "attempts_without_progress": Key(
         count(1), "Give up after this many preempted attempts in a row that save nothing."
     ),
-    "checkpoint_dir": Key(_OPTIONAL_TEXT, "A checkpoint folder that outlives the run."),
+    "checkpoint_dir": Key(or_none("", JOB_FOLDER), "A checkpoint folder that outlives the run."),
     "done_when": Key(_OPTIONAL_COMMAND, "Runs after the command; if it fails, the job goes on in a new attempt."),
     "notice_before": Key(_LIMIT, "Give notice this long before the time limit."),
     "notice_signal": Key(or_none("", SIGNAL), "A signal to send with the notice."),
@@ -158,6 +159,12 @@ RULE = Table(
 )
 
 
+def _cluster_name(value: Any, place: Place) -> str:
+    if isinstance(value, dict):
+        raise place.error("it only names a cluster; to define one, write [clusters.NAME]")
+    return text(value, place)
+
+
 def _named_rule(value: Any, place: Place) -> Any:
     """A number alone is hard to find in a long list, so errors also give the rule's cause."""
     cause = value.get("cause") if isinstance(value, dict) else None
@@ -194,6 +201,8 @@ def advice_in_job(key: str) -> str | None:
         return f"did you mean `{_OTHER_WORDS[key]}`?"
     if key in CLUSTER_KEYS:
         return "it belongs in a [clusters.NAME] table"
+    if key == "name":
+        return "a job is named by its table, as in [jobs.NAME]; the run's name belongs above the first [table]"
     if key in SCENARIO.keys:
         return "it belongs at the top of the scenario, above the first [table]"
     return None
@@ -244,7 +253,7 @@ CONFIG = Table(
 SCENARIO = Table(
     {
         "name": Key(TEXT, "The run's name."),
-        "cluster": Key(TEXT, "The cluster of the jobs that name none."),
+        "cluster": Key(string(_cluster_name, minLength=1), "The cluster of the jobs that name none."),
         "max_parallel": Key(count(1), "The most jobs to have live at once."),
         "max_failures": Key(count(1), "Cancel the run when this many jobs have failed."),
         "orphan_grace": Key(_WAIT, "How long jobs outlive a dead runner."),

@@ -57,7 +57,8 @@ def mismatch(place: Place, wanted: str, value: object, advice: str = "") -> Inpu
 def entries(value: Any, place: Place) -> Iterable[tuple[str, Any]]:
     if not isinstance(value, dict | Mapping):
         doubled = isinstance(value, list) and value and isinstance(value[0], Mapping)
-        raise mismatch(place, "a table", value, "write [single brackets], not [[double]]" if doubled else "")
+        advice = "write [single brackets], not [[double]]" if doubled else 'write it like { key = "value" }'
+        raise mismatch(place, "a table", value, advice)
     for key, item in value.items():
         if not isinstance(key, str):
             raise mismatch(place, "keys that are strings", key)
@@ -96,6 +97,8 @@ class Table(Kind):
     def _complaint(self, key: str, item: Any, place: Place) -> str:
         if isinstance(item, Mapping) and "command" in item and place.keys[:1] == ("jobs",):
             return f'unknown key {quoted(key)}; put a name with a dot in quotes: [jobs."{place.keys[1]}.{key}"]'
+        if isinstance(item, Mapping) and "command" in item and not place.keys and "jobs" in self.keys:
+            return f"unknown key {quoted(key)}; a job's table is [{Place('', place.folder).at('jobs', key)}]"
         if advice := self._advice(key):
             return f"unknown key {quoted(key)}; {advice}"
         return unknown("key", key, self.keys, "`outrider schema` lists the keys" if len(self.keys) > 12 else "")
@@ -113,9 +116,15 @@ class Named(Kind):
         return self._values
 
     def _read(self, value: Any, place: Place) -> dict[str, Any]:
-        return {
-            self._names.read(key, place): self._values.read(item, place.at(key)) for key, item in entries(value, place)
-        }
+        return {self._names.read(key, place): self._item(key, item, place) for key, item in entries(value, place)}
+
+    def _item(self, key: str, item: Any, place: Place) -> Any:
+        if isinstance(self._values, Table) and not isinstance(item, dict | Mapping):
+            if key in self._values.keys:
+                raise place.at(key).error(f"it belongs in a table with a name, such as [{place.keys[-1]}.NAME]")
+            if not isinstance(item, list):
+                raise mismatch(place.at(key), "a table", item, f"write {{ {next(iter(self._values.keys))} = ... }}")
+        return self._values.read(item, place.at(key))
 
 
 def list_of(kind: Kind) -> Kind:

@@ -9,13 +9,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 from outrider.model.plan import Cluster, Job, Plan, Source, Workspace
 from outrider.spec import keys, surveys
 from outrider.spec import overrides as overriding
 from outrider.spec.config import CLUSTER_VARIABLE, Config, config_layers
-from outrider.spec.files import place_of, read_toml
+from outrider.spec.files import Spelt, place_of, read_toml
 from outrider.spec.groups import Context, Group, ListNodes, expand
 from outrider.spec.kinds import Section
 from outrider.spec.messages import Place, listed
@@ -27,6 +27,15 @@ from outrider.spec.workspaces import read_workspaces
 log = logging.getLogger("outrider.spec")
 
 _RUN_KEYS = ("max_parallel", "max_failures", "orphan_grace", "lease_margin")
+
+
+class LoadOptions(TypedDict, total=False):
+    cluster: str | None  # --cluster
+    overrides: Sequence[str]  # --set
+    patterns: Sequence[str]  # -k
+    list_nodes: ListNodes | None  # answers `each` without `hosts`
+    detached: bool  # makes "never" the default of `orphan_grace`
+    fallbacks: Mapping[str, Any]  # job keys that apply where no table sets them
 
 
 @dataclass(frozen=True)
@@ -48,43 +57,15 @@ def _collector_paused() -> Iterator[None]:
 
 
 @_collector_paused()
-def load(
-    path: Path,
-    *,
-    cluster: str | None = None,
-    overrides: Sequence[str] = (),
-    patterns: Sequence[str] = (),
-    list_nodes: ListNodes | None = None,
-    detached: bool = False,
-    fallbacks: Mapping[str, Any] | None = None,
-) -> Loaded:
-    """Read a scenario file. Raises `InputError` for anything that is wrong with it.
-
-    `list_nodes` answers `each` without `hosts`. `detached` makes "never" the default of `orphan_grace`.
-    `fallbacks` are job keys that apply where no table sets them.
-    """
-    document, place = read_toml(path), place_of(path)
-    stored_path = str(place.folder / path.name) if path.is_file() else None
-    source = Source(str(place.folder), stored_path, cluster, tuple(overrides), tuple(patterns))
-    return _load(_with_defaults(document, path.stem, detached), place, source, list_nodes, fallbacks)
+def load(path: Path, **options: Unpack[LoadOptions]) -> Loaded:
+    """Read a scenario file. Raises `InputError` for anything that is wrong with it."""
+    return _load(read_toml(path, Spelt), place_of(path), path, options)
 
 
 @_collector_paused()
-def load_tables(
-    document: dict[str, Any],
-    *,
-    folder: Path,
-    cluster: str | None = None,
-    overrides: Sequence[str] = (),
-    patterns: Sequence[str] = (),
-    list_nodes: ListNodes | None = None,
-    detached: bool = False,
-    fallbacks: Mapping[str, Any] | None = None,
-) -> Loaded:
+def load_tables(document: Mapping[str, Any], *, folder: Path, **options: Unpack[LoadOptions]) -> Loaded:
     """As `load`, for tables made in Python. A key whose value is None counts as absent."""
-    place = Place("", folder.absolute())
-    source = Source(str(place.folder), None, cluster, tuple(overrides), tuple(patterns))
-    return _load(_with_defaults(document, "run", detached), place, source, list_nodes, fallbacks)
+    return _load(document, Place("", folder.absolute()), None, options)
 
 
 def _with_defaults(document: Mapping[str, Any], name: str, detached: bool) -> dict[str, Any]:
@@ -94,24 +75,30 @@ def _with_defaults(document: Mapping[str, Any], name: str, detached: bool) -> di
     return defaults | {key: value for key, value in document.items() if value is not None}
 
 
-def _load(
-    document: Mapping[str, Any],
-    place: Place,
-    source: Source,
-    list_nodes: ListNodes | None,
-    fallbacks: Mapping[str, Any] | None,
-) -> Loaded:
+def _load(document: Mapping[str, Any], place: Place, path: Path | None, options: LoadOptions) -> Loaded:
+    source = Source(
+        folder=str(place.folder),
+        path=str(place.folder / path.name) if path and path.is_file() else None,
+        cluster=options.get("cluster"),
+        overrides=tuple(options.get("overrides", ())),
+        patterns=tuple(options.get("patterns", ())),
+    )
+    document = _with_defaults(document, path.stem if path else "run", options.get("detached", False))
     scenario: Section = keys.SCENARIO.read(document, place)
     for override in source.overrides:
         scenario = overriding.apply(scenario, override, place.folder)
     if not scenario.get("jobs"):
         raise place.error('there are no jobs; add a [jobs.NAME] table with a command = "..."')
 
-    config = Config([*config_layers(Path(source.path) if source.path else None), scenario])
+    layers = [*config_layers(Path(source.path) if source.path else None), scenario]
+    config = Config(layers)
     workspaces, secrets = read_workspaces(scenario.get("workspaces", {}))
     cluster = _default_cluster(scenario, config, source.cluster)
-    context = Context(config, cluster, scenario.get("defaults", {}), Templates(config.pools, workspaces), list_nodes)
-    context.fallbacks = keys.JOB.read(dict(fallbacks or {}), Place("defaults", place.folder))
+    fallbacks = keys.JOB.read(options.get("fallbacks", {}), Place("defaults", place.folder))
+    templates = Templates(config.pools, workspaces)
+    context = Context(config, cluster, scenario.get("defaults", {}), templates, options.get("list_nodes"), fallbacks)
+    for layer in layers:
+        context.slips.check_shared_tables(layer)
     groups = [Group(name, table, context) for name, table in scenario["jobs"].items()]
     jobs = _checked_jobs(groups, source.patterns, scenario.get("max_parallel"), config)
     if source.cluster:

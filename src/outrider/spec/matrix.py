@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from outrider.model.plan import Metric
@@ -30,6 +30,8 @@ def _axis(key: str, value: Any, place: Place) -> tuple[str, ...]:
         return (_cell(key, value, place),)
     if not value:
         raise place.error("the list is empty, so the matrix would make no jobs")
+    if key in ("include", "exclude") and isinstance(value[0], Mapping):
+        raise place.error("a matrix cannot add or drop rows; list those that you want, as in [{ a = 1 }, { a = 2 }]")
     return tuple(_cell(key, item, place.at(index)) for index, item in enumerate(value))
 
 
@@ -75,6 +77,11 @@ THRESHOLD = Kind(_threshold, {"type": ["number", "string"], "pattern": rf"^\$\({
 
 def row_count(matrix: Matrix) -> int:
     return math.prod(map(len, matrix.values())) if isinstance(matrix, dict) else len(matrix)
+
+
+def shared_keys(matrix: Matrix) -> Collection[str]:
+    """Those that every row has."""
+    return matrix if isinstance(matrix, dict) else [key for key in matrix[0] if all(key in row for row in matrix)]
 
 
 def rows(matrix: Matrix) -> Iterator[Row]:

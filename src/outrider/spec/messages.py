@@ -41,6 +41,10 @@ def _written_key(key: str) -> str:
     return _clipped(key) if _BARE_KEY.fullmatch(key) else json.dumps(_clipped(key), ensure_ascii=False)
 
 
+def flag_of(key: str) -> str:
+    return f"--{key.replace('_', '-')}"
+
+
 def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 

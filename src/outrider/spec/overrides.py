@@ -3,12 +3,14 @@
 import datetime
 import re
 import tomllib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from outrider.spec import keys
+from outrider.spec.files import Spelt
 from outrider.spec.kinds import Kind, Section, merged
-from outrider.spec.messages import Place, quoted, unknown
+from outrider.spec.messages import Place, flag_of, quoted, unknown
 
 _PART = r"""\s*(?:"([^"]*)"|'([^']*)'|([^.="']+))\s*"""
 _ASSIGNMENT = re.compile(rf"(?P<key>(?>{_PART})(?>\.{_PART})*+)=(?P<value>.*)", re.DOTALL)
@@ -30,6 +32,14 @@ def apply(scenario: Section, override: str, folder: Path) -> Section:
         names = [*keys.SCENARIO.keys, *keys.JOB.keys]
         raise place.error(unknown("key", path[0], names, keys.advice_in_job(path[0]) or "for a variable, set env.NAME"))
     return Section(scenario.place, merged(scenario, change))
+
+
+def of_flags(flags: Mapping[str, object]) -> list[str]:
+    """The overrides that flags such as --nodes stand for. They are checked here, so that an error names the flag."""
+    given = {key: value for key, value in flags.items() if value is not None}
+    for key, value in given.items():
+        {**keys.JOB.keys, **keys.SCENARIO.keys}[key].kind.read(value, Place(flag_of(key), Path()))
+    return [f"{key}={value}" for key, value in given.items()]
 
 
 def split(override: str) -> tuple[list[str], str]:
@@ -55,7 +65,7 @@ def _value(written: str, *, textual: bool) -> Any:
     """A TOML value, else the plain text. Where text is wanted, `1.10` and `true` stay as they were typed."""
     try:
         # In brackets, so that text with a # in it fails instead of losing its end as a comment.
-        (value,) = tomllib.loads(f"values = [{written}]")["values"]
+        (value,) = tomllib.loads(f"values = [{written}]", parse_float=Spelt)["values"]
     except (ValueError, RecursionError):
         return written
     if isinstance(value, str | list | dict):

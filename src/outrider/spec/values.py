@@ -31,9 +31,8 @@ def any_text(value: Any, place: Place) -> str:
     if not isinstance(value, str) and isinstance(value, os.PathLike):
         value = os.fspath(value)
     if not isinstance(value, str):
-        raise mismatch(
-            place, "a string", value, "" if isinstance(value, list | tuple | Mapping) else "put it in quotes"
-        )
+        unquoted = isinstance(value, int | float | datetime.date | datetime.time)
+        raise mismatch(place, "a string", value, "put it in quotes" if unquoted else "")
     if _UNSENDABLE.search(value):
         raise place.error("it holds a NUL character or bytes that are not UTF-8, which no job can be given")
     return str(value)
@@ -143,6 +142,11 @@ def path(value: Any, place: Place) -> str:
     return absolute(text(value, place), place)
 
 
+def job_folder(value: Any, place: Place) -> str:
+    """A relative one stays so, since it starts at a folder that only the back end knows."""
+    return os.path.expanduser(text(value, place))
+
+
 def location(*prefixes: str) -> Kind:
     """An absolute path, or an address that starts with one of the prefixes."""
 
@@ -207,7 +211,7 @@ def _json_value(value: Any, place: Place) -> Any:
     if isinstance(value, int | float):
         if not abs(value) < 2**63:
             raise mismatch(place, "a finite number that fits 64 bits", value)
-        return value
+        return float(value) if isinstance(value, float) else value
     return scalar(value, place)
 
 
@@ -233,6 +237,7 @@ SIZE = string(size, pattern=r"^[0-9]+(\.[0-9]+)? ?[KMGTkmgt][iI]?[bB]?$")
 COMMAND = Kind(command, {"type": ["string", "array"], "items": SCALAR.schema, "minItems": 1}, textual=True)
 HOSTS = Kind(hosts, STRINGS.schema, textual=True)
 PATH = string(path, minLength=1)
+JOB_FOLDER = string(job_folder, minLength=1)
 MOUNT = string(mount, pattern="^(pvc:)?[^:]+:/[^:]*(:r[ow])?$")
 SIGNAL = string(signal_name, examples=_SIGNALS)
 PATTERN = string(pattern, minLength=1)
