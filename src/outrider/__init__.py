@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from outrider.api.tracking import TrackedJob
     from outrider.model.errors import InfraError, InputError, OutriderError
 
+    __version__: str
+
 __all__ = [
     "AttemptResult",
     "InfraError",
@@ -51,6 +53,8 @@ if not TYPE_CHECKING:
 
         if name == "current":
             return import_module("outrider.current")
+        if name == "__version__":
+            return import_module("importlib.metadata").version("outrider")
         for home, names in _HOMES.items():
             if name in names:
                 return getattr(import_module(f"outrider.{home}"), name)

@@ -122,6 +122,10 @@ def __getattr__(name: str) -> Any:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
+def __dir__() -> list[str]:
+    return __all__
+
+
 class _Sigterm:
     """Slurm announces a preemption by SIGTERM to every process of the job, each of which has to survive it."""
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable, Generator, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import pytest
 
 if TYPE_CHECKING:
     from outrider.api.results import Result
     from outrider.api.slots import Slot
+
+_T = TypeVar("_T")
 
 _MARK = "outrider_pool"
 _NOTE = "outrider"  # the name of our entries in `user_properties`, which travel from xdist's workers
@@ -20,7 +23,7 @@ _SKIPS = pytest.StashKey[bool]()
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        f"{_MARK}(pool, units=1, size=None, store=None, timeout=None, on_no_capacity='skip'): "
+        f"{_MARK}(pool, *, units=1, size=None, store=None, timeout=None, label=None, on_no_capacity='skip'): "
         "hold a slot in an Outrider pool while the test runs",
     )
 
@@ -36,14 +39,25 @@ def pytest_runtest_protocol(item: pytest.Item) -> None:
 def outrider_slot(request: pytest.FixtureRequest) -> Iterator[Slot]:
     """The slot that the test's `outrider_pool` mark asks for. Its tracked jobs are stopped when the test ends."""
     __tracebackhide__ = True
-    slot, pool = _slot_for(request.node)
+    slot, pool = _without_our_frames(lambda: _slot_for(request.node))
     try:
         with slot:
             yield slot
     finally:
         _note_wait(request.node, slot.waited, f"for a slot in {pool}")
-        for job in slot.jobs:
+        for job in slot._jobs:
             _note_wait(request.node, job.queued, f"for machines for {job.id}")
+
+
+def _without_our_frames(call: Callable[[], _T]) -> _T:
+    """Bad input is the test's mistake, so pytest should show the test and not Outrider's source."""
+    __tracebackhide__ = True
+    from outrider.model.errors import InputError
+
+    try:
+        return call()
+    except InputError as error:
+        raise InputError(str(error)) from None
 
 
 def _slot_for(item: pytest.Item) -> tuple[Slot, str]:
@@ -61,6 +75,10 @@ def _slot_for(item: pytest.Item) -> tuple[Slot, str]:
     if policy not in ("skip", "error"):
         raise InputError(f'on_no_capacity is "skip" or "error", not {policy!r}')
     item.stash[_SKIPS] = policy == "skip"
+    try:
+        inspect.signature(slot).bind(*mark.args, **options)
+    except TypeError as error:
+        raise InputError(f'{_MARK}: {error}; write it like @pytest.mark.{_MARK}("NAME", units=1, size=8)') from None
     return slot(*mark.args, **options), mark.args[0] if mark.args else options["pool"]
 
 
@@ -76,7 +94,7 @@ def outrider_run(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPa
         policy = "skip" if request.node.stash.get(_SKIPS, True) else "error"
         options["defaults"] = {"on_no_capacity": policy, **(options.get("defaults") or {})}
         options["out"] = options.get("out") or tmp_path_factory.mktemp("outrider") / "run"
-        result = run_to_end(scenario, **options)
+        result = _without_our_frames(lambda: run_to_end(scenario, **options))
         notes, starved = notes_on(result.folder)
         request.node.user_properties += [(_NOTE, note) for note in notes]
         if check:

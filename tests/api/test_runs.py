@@ -1,7 +1,8 @@
 import asyncio
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
+from datetime import datetime, timedelta
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +12,7 @@ from outrider import Job
 from outrider.api.jobs import JobKeys
 from outrider.runner import loop
 from outrider.spec.keys import JOB_KEYS
-from tests.support import is_alive, wait_until, write_scenario
+from tests.support import is_alive, results, wait_until, write_scenario
 
 ECC = "echo 'CUDA error: uncorrectable ECC error encountered'; exit 1"
 
@@ -59,6 +60,46 @@ def test_bad_input_is_raised_by_start_itself():
         outrider.start([Job("a", "true", nedes=["b"])])
     with pytest.raises(outrider.InputError, match="two jobs are named `a`"):
         outrider.start([Job("a", "true"), Job("a", "false")])
+
+
+@pytest.mark.parametrize(
+    ("call", "complaint"),
+    [
+        (lambda: outrider.run(None), "expected a scenario's path"),
+        (lambda: outrider.run({"jobs": {}}), "not {'jobs': {}}"),
+        (lambda: outrider.run(Job("a", "true"), overrides=["nodes=2"]), "overrides must be a mapping"),
+        (lambda: outrider.run(Job("a", "true"), dry_run=True), "the options are cluster, out"),
+        (lambda: Job(["echo", "hello"]), "name comes first"),
+    ],
+)
+def test_a_wrong_argument_is_named(call, complaint):
+    with pytest.raises((TypeError, outrider.InputError), match=re.escape(complaint)):
+        call()
+
+
+def test_what_is_natural_in_python_is_understood(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    build = Job("build", "false")
+    test = Job("test", "true", needs=build, matrix={"a": {2, 1}, "b": {"x": 0}.keys()})
+
+    result = outrider.start([build, test], out="~/run", overrides=None, patterns=None, defaults=None).wait("5m")
+
+    assert result.folder == tmp_path / "run"
+    assert [(name, job.outcome) for name, job in result.items()] == [
+        ("build", "failed"),
+        ("test[a=1,b=x]", "skipped"),
+        ("test[a=2,b=x]", "skipped"),
+    ]
+    with pytest.raises(KeyError, match=re.escape("the jobs are `build`, `test[a=1,b=x]`")):
+        result["test"]
+
+
+def test_an_attempt_is_as_in_results_json():
+    result = outrider.run(Job("a", ECC, retries=0))
+
+    (attempt,), (stored,) = result["a"].attempts, results(result.folder)["a"]["attempts"]
+    assert (attempt.id, attempt.cause, attempt.log) == (stored["id"], "gpu-ecc", result.folder / stored["log"])
+    assert attempt.ended == datetime.fromisoformat(stored["ended"])
 
 
 def test_leaving_the_block_cancels_what_still_runs(tmp_path):

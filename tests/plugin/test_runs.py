@@ -13,9 +13,13 @@ def test_a_runs_outcome_becomes_the_tests(suite):
 
         def test_errs(outrider_run):
             outrider_run([outrider.Job("unlucky", "true", preflight="false", retries=1, retry_delay="1ms")])
+
+        def test_is_misspelt(outrider_run):
+            outrider_run([outrider.Job("slip", "true", nedes=[])])
     """
     result = suite(source, apart=True)
-    result.assert_outcomes(passed=1, failed=1, errors=1)
+    result.assert_outcomes(passed=1, failed=2, errors=1)
+    result.stdout.no_fnmatch_line("*outrider/spec/*")
     result.stdout.fnmatch_lines(["E*loss is 42", "*= outrider =*", "*test_errs: unlucky was retried once (*)"])
 
 

@@ -83,10 +83,14 @@ def test_misuse_is_an_error_that_says_what_to_do(suite):
 
         @pytest.mark.outrider_pool("a", size=1, on_no_capacity="fail")
         def test_policy(): pass
+
+        @pytest.mark.outrider_pool("a", unit=1)
+        def test_misspelt(): pass
     """
     result = suite(source)
-    result.assert_outcomes(errors=3)
-    result.stdout.fnmatch_lines(["E*needs a mark*", "E*one outrider_pool mark*", "E*not 'fail'"])
+    result.assert_outcomes(errors=4)
+    result.stdout.no_fnmatch_line("*def _slot_for*")
+    result.stdout.fnmatch_lines(["E*needs a mark*", "E*one outrider_pool mark*", "E*not 'fail'", "E*'unit'; write*"])
 
 
 @pytest.mark.system

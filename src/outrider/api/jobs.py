@@ -1,13 +1,14 @@
 """`outrider.Job`: one table of a scenario's `[jobs]`, written in Python."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, Literal, TypedDict, Unpack
+from typing import Any, Literal, TypedDict, Union, Unpack
 
-Duration = str | timedelta
+Duration = str | timedelta  # as in a scenario, a bare number is refused
 CommandLine = str | Sequence[str | os.PathLike[str]]
 Names = str | Sequence[str]
+Dependencies = Union[str, "Job", Iterable[Union[str, "Job"]]]
 Scalar = str | int | float | bool
 PathLike = str | os.PathLike[str]
 
@@ -37,10 +38,10 @@ class JobKeys(TypedDict, total=False):
     each: Literal["node", "pair", "all-pairs"] | int
     matrix: Mapping[str, Sequence[Scalar]] | Sequence[Mapping[str, Scalar]]
     repeat: int
-    needs: Names
-    after: Names
-    after_start: Names
-    stop_after: Names
+    needs: Dependencies
+    after: Dependencies
+    after_start: Dependencies
+    stop_after: Dependencies
     delay: Duration
     time_limit: Duration
     total_time_limit: Duration
@@ -72,6 +73,8 @@ class Job:
     """A job, or with `matrix` or `repeat` several. Its keys are checked when a run starts."""
 
     def __init__(self, name: str, command: CommandLine | None = None, **keys: Unpack[JobKeys]) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f'a job\'s name comes first, as in Job("train", {name!r})')
         self.name = name
         self._table: dict[str, Any] = as_toml({"command": command, **keys})
 
@@ -83,8 +86,12 @@ def as_toml(value: Any) -> Any:
     """The value as a TOML file would have given it. None stands for an absent key."""
     if isinstance(value, Mapping):
         return {key: as_toml(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list | tuple | range):
+    if isinstance(value, set | frozenset):  # its order differs from one process to the next, and a resumed run must not
+        return sorted(map(as_toml, value), key=str)
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes):
         return [as_toml(item) for item in value]
+    if isinstance(value, Job):
+        return value.name
     if isinstance(value, timedelta):
         return f"{value.total_seconds():f}s"
     return os.fspath(value) if isinstance(value, os.PathLike) else value

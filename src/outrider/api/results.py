@@ -1,22 +1,27 @@
 """What a finished run gives back to Python."""
 
+import functools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from datetime import UTC, datetime
+from dataclasses import dataclass, fields
+from datetime import datetime
+from itertools import islice
 from pathlib import Path
+
+import msgspec
 
 from outrider.api.errors import JobFailed, NoCapacity
 from outrider.model.errors import EXIT_INFRA, InfraError
 from outrider.model.plan import Outcome, Verdict
-from outrider.model.records import Judgement
-from outrider.model.state import OUTPUTS_FOLDER, AttemptState, JobState, RunState
-from outrider.reports import digest
+from outrider.model.state import OUTPUTS_FOLDER, JobState, RunState
+from outrider.reports import digest, results
+from outrider.spec.messages import listed
 
 _JOBS_IN_AN_ERROR = 5
 _LOG_LINES = 30
+_MOMENTS = ("submitted", "started", "ended")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class AttemptResult:
     id: str
     nodes: tuple[str, ...]
@@ -31,7 +36,7 @@ class AttemptResult:
     ended: datetime | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class JobResult:
     name: str
     outcome: Outcome
@@ -41,7 +46,7 @@ class JobResult:
 
 
 class Result(Mapping[str, JobResult]):
-    """The jobs of a finished run, by name."""
+    """The jobs of a finished run, by name. Made by `outrider.run` and `Run.wait`."""
 
     def __init__(self, state: RunState, folder: Path) -> None:
         assert state.exit_code is not None
@@ -52,10 +57,15 @@ class Result(Mapping[str, JobResult]):
         """What `outrider run` would exit with."""
 
     def __getitem__(self, name: str) -> JobResult:
-        job = self._state.jobs[name]
+        if name not in self:
+            raise KeyError(f"no job is named {name!r}; the jobs are {listed(list(islice(self, 6)), limit=5)}")
+        job = self._reported[name]
         assert job.outcome is not None
-        attempts = tuple(self._attempt(attempt, attempt.id) for attempt in job.attempts if attempt.id is not None)
-        return JobResult(name, job.outcome, job.reason, job.metrics, attempts)
+        attempts = tuple(map(self._attempt, job.attempts))
+        return JobResult(name=name, outcome=job.outcome, reason=job.reason, metrics=job.metrics, attempts=attempts)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._state.jobs
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._state.jobs)
@@ -90,18 +100,14 @@ class Result(Mapping[str, JobResult]):
             lines += [f"  log: {self.folder / last.log}", *(f"  | {line}" for line in tail)]
         return "\n".join(lines)
 
-    def _attempt(self, attempt: AttemptState, scheduler_id: str) -> AttemptResult:
-        judgement = attempt.judgement or Judgement()
-        return AttemptResult(
-            id=scheduler_id,
-            nodes=attempt.nodes,
-            exit_code=attempt.exit_code,
-            verdict=judgement.verdict,
-            cause=judgement.cause,
-            evidence=judgement.evidence or None,
-            log=self.folder / attempt.log,
-            output_dir=self.folder / attempt.folder / OUTPUTS_FOLDER,
-            submitted=datetime.fromtimestamp(attempt.submitted, UTC),
-            started=None if attempt.started is None else datetime.fromtimestamp(attempt.started, UTC),
-            ended=None if attempt.ended is None else datetime.fromtimestamp(attempt.ended, UTC),
-        )
+    @functools.cached_property
+    def _reported(self) -> dict[str, results.JobResult]:
+        """The jobs of `results.json`, so that the two cannot disagree."""
+        return {job.name: job for job in results.build(self._state).jobs}
+
+    def _attempt(self, reported: results.AttemptResult) -> AttemptResult:
+        log = self.folder / reported.log
+        values = msgspec.structs.asdict(reported)
+        values.update(log=log, output_dir=log.with_name(OUTPUTS_FOLDER))
+        values |= {name: datetime.fromisoformat(values[name]) for name in _MOMENTS if values[name]}
+        return AttemptResult(**{field.name: values[field.name] for field in fields(AttemptResult)})

@@ -6,11 +6,14 @@ import json
 import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from concurrent import futures
 from concurrent.futures import Future
 from pathlib import Path
+from types import UnionType
 from typing import Any, Self, TypedDict, Unpack
 
 from outrider import spec
+from outrider.api.durations import Duration, seconds
 from outrider.api.jobs import Job, as_toml
 from outrider.api.results import Result
 from outrider.journal import OwnedError
@@ -28,9 +31,19 @@ class RunOptions(TypedDict, total=False):
     cluster: str | None
     out: str | os.PathLike[str] | None
     max_parallel: int | None
-    patterns: Sequence[str]
-    overrides: Mapping[str, Any]
-    defaults: Mapping[str, Any]
+    patterns: Sequence[str] | None
+    overrides: Mapping[str, Any] | None
+    defaults: Mapping[str, Any] | None
+
+
+_OPTION_TYPES: dict[str, tuple[type | UnionType, str]] = {
+    "cluster": (str, "a cluster's name"),
+    "out": (str | os.PathLike, "a folder"),
+    "max_parallel": (int, "a whole number"),
+    "patterns": (Sequence, "a list of strings"),
+    "overrides": (Mapping, 'a mapping such as {"time_limit": "1h"}'),
+    "defaults": (Mapping, 'a mapping such as {"time_limit": "1h"}'),
+}
 
 
 def run(scenario: Scenario, **options: Unpack[RunOptions]) -> Result:
@@ -45,14 +58,13 @@ def run(scenario: Scenario, **options: Unpack[RunOptions]) -> Result:
 
 def start(scenario: Scenario, **options: Unpack[RunOptions]) -> "Run":
     """As `run`, but return as soon as the scenario has been checked."""
-    if unknown := options.keys() - RunOptions.__annotations__.keys():
-        raise TypeError(f"unknown option {min(unknown)!r}; the options are {', '.join(RunOptions.__annotations__)}")
+    _check_types(options)
     out = options.get("out")
-    return Run(_loader(scenario, options), Path(out) if out else None)
+    return Run(_loader(scenario, options), Path(os.path.expanduser(out)) if out else None)
 
 
 class Run:
-    """A run that is under way. Await it, or call `wait`. Leaving it as a `with` block cancels what is unfinished."""
+    """Made by `outrider.start`. Await it, or call `wait`. Leaving it as a `with` block cancels what is unfinished."""
 
     folder: Path
     """The run folder."""
@@ -72,6 +84,9 @@ class Run:
         if self._result.done():
             self._result.result()
 
+    def __repr__(self) -> str:
+        return f"<Run in {self.folder}: {'over' if self.done() else 'under way'}>"
+
     def __enter__(self) -> Self:
         return self
 
@@ -89,9 +104,11 @@ class Run:
     def done(self) -> bool:
         return self._result.done()
 
-    def wait(self, timeout: float | None = None) -> Result:
-        """Raises `TimeoutError` after `timeout` seconds, and the run goes on."""
-        return self._result.result(timeout)
+    def wait(self, timeout: Duration | None = None) -> Result:
+        """Raises `TimeoutError` after `timeout`, and the run goes on."""
+        if not futures.wait([self._result], seconds(timeout)).done:
+            raise TimeoutError(f"the run in {self.folder} is not over yet, and goes on")
+        return self._result.result()
 
     def cancel(self) -> None:
         """Ask for all jobs to stop. `wait` returns once they are gone."""
@@ -120,28 +137,37 @@ class Run:
             return Result(tenure.state, tenure.folder)
 
 
+def _check_types(options: Mapping[str, object]) -> None:
+    for name, value in options.items():
+        if name not in _OPTION_TYPES:
+            raise TypeError(f"unknown option {name!r}; the options are {', '.join(_OPTION_TYPES)}")
+        kind, wanted = _OPTION_TYPES[name]
+        if value is not None and not isinstance(value, kind):
+            raise TypeError(f"{name} must be {wanted}, not {value!r}")
+
+
 def _loader(scenario: Scenario, options: RunOptions) -> Callable[[], spec.Loaded]:
-    overrides = {**options.get("overrides", {})}
+    overrides = dict(options.get("overrides") or {})
     if options.get("max_parallel") is not None:
         overrides["max_parallel"] = options["max_parallel"]
-    patterns = options.get("patterns", ())
-    settings: dict[str, Any] = {
+    patterns = options.get("patterns") or ()
+    settings: spec.LoadOptions = {
         "cluster": options.get("cluster"),
         "overrides": [f"{key}={_inline(as_toml(value))}" for key, value in overrides.items()],
         "patterns": [patterns] if isinstance(patterns, str) else patterns,
-        "fallbacks": as_toml(options.get("defaults", {})),
+        "fallbacks": as_toml(options.get("defaults") or {}),
         "list_nodes": list_nodes,
     }
     if isinstance(scenario, str | os.PathLike):
-        return functools.partial(spec.load, Path(scenario), **settings)
+        return functools.partial(spec.load, Path(os.path.expanduser(scenario)), **settings)
     return functools.partial(spec.load_tables, {"jobs": _tables(scenario)}, folder=resolved(), **settings)
 
 
 def _tables(jobs: Job | Iterable[Job]) -> dict[str, Any]:
     tables = {}
-    for job in [jobs] if isinstance(jobs, Job) else jobs:
+    for job in jobs if isinstance(jobs, Iterable) and not isinstance(jobs, Mapping | bytes) else [jobs]:
         if not isinstance(job, Job):
-            raise InputError(f"expected a scenario's path or a list of outrider.Job, and the list holds {job!r}")
+            raise InputError(f"expected a scenario's path, or one or more outrider.Job(name, command), not {job!r}")
         if job.name in tables:
             raise InputError(f"two jobs are named `{job.name}`; rename one")
         tables[job.name] = job._table
@@ -155,5 +181,5 @@ def _inline(value: Any) -> str:
     if isinstance(value, list):
         return "[" + ", ".join(map(_inline, value)) + "]"
     if not isinstance(value, str | int | float):
-        raise InputError(f"an override holds {value!r}, which a scenario cannot")
+        raise InputError(f"an override holds {value!r}, which a scenario cannot; leave it out, or clear it with ''")
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -6,12 +6,11 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from datetime import timedelta
 
 from msgspec.structs import replace
 
 from outrider.api.errors import NoCapacity
-from outrider.model.durations import MAX_DURATION, format_duration, parse_duration
+from outrider.model.durations import format_duration
 from outrider.model.errors import InputError
 from outrider.model.identity import ProcessId
 from outrider.model.plan import Pool
@@ -25,21 +24,7 @@ from outrider.spec import load_config
 
 log = logging.getLogger("outrider.pools")
 
-Duration = str | float | timedelta
-
 _FIRST_ANSWER_TIMEOUT = 30.0
-
-
-def seconds(duration: Duration | None) -> float | None:
-    """A number is in seconds, as everywhere in Python."""
-    if duration is None:
-        return None
-    if isinstance(duration, str):
-        return parse_duration(duration)
-    value = duration.total_seconds() if isinstance(duration, timedelta) else duration
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= MAX_DURATION:
-        raise InputError(f'{duration!r} is not a duration; give seconds, a timedelta, or text like "1h30m"')
-    return float(value)
 
 
 def find_pool(name: str, size: int | None, store: str | os.PathLike[str] | None) -> Pool:

@@ -12,7 +12,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-from outrider.api.slot_claims import Claim, Duration, find_pool, seconds
+from outrider.api.durations import Duration, seconds
+from outrider.api.slot_claims import Claim, find_pool
 from outrider.api.tracking import TrackedJob
 from outrider.model.errors import InfraError, InputError
 from outrider.model.identity import ProcessId
@@ -55,8 +56,10 @@ class Slot:
         self._schedulers: dict[str, Scheduler] = {}
         self._quarries: list[Quarry] = []
         self._watcher: Watcher | None = None
-        self.jobs: list[TrackedJob] = []
-        """All that it has tracked."""
+        self._jobs: list[TrackedJob] = []
+
+    def __repr__(self) -> str:
+        return f"<Slot of {self._claim.ticket.units} in pool {self._claim.pool.name}>"
 
     @property
     def waited(self) -> float:
@@ -77,7 +80,7 @@ class Slot:
                 raise InputError("a slot can track a job only inside its `with` block")
             quarry = Quarry(self._scheduler(cluster), key)
             self._quarries.append(quarry)
-            self.jobs.append(job := TrackedJob(quarry, self._publish))
+            self._jobs.append(job := TrackedJob(quarry, self._publish))
             self._publish()
         self._claim.flush()
         return job

@@ -4,8 +4,8 @@ import logging
 import time
 from collections.abc import Callable
 
+from outrider.api.durations import Duration, seconds
 from outrider.api.errors import JobFailed, NoCapacity
-from outrider.api.slot_claims import Duration, seconds
 from outrider.model.backend import Sighting
 from outrider.model.durations import format_duration
 from outrider.model.errors import InfraError, OutriderError
@@ -39,6 +39,9 @@ class TrackedJob:
         self._on_change = on_change
         self.queued = 0.0
         """How many seconds `wait` saw it wait for machines."""
+
+    def __repr__(self) -> str:
+        return f"<TrackedJob {self.id} on {self._quarry.scheduler.cluster.name}>"
 
     @property
     def id(self) -> str:
