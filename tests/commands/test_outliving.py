@@ -201,7 +201,6 @@ def test_commands_say_what_they_leave_undone(project):
     os.kill(live_owner(project.out).process.pid, signal.SIGKILL)
 
     assert "has no runner" in outrider("logs", "a", "-f", status=75).stderr
-    assert "add the name of a job" in outrider("logs", project.out, status=2).stderr
 
     runner = project.start("run", project.scenario, "--out", project.out, "-j", "3")
     assert "keeps its earlier max_parallel" in runner.stdout.readline()

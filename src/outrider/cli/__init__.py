@@ -33,6 +33,9 @@ _COMMANDS = {
     "gc": ("gc", "Find the jobs of dead runs, and cancel them."),
 }
 
+# What other tools call them.
+_OTHER_WORDS = {"submit": "run", "start": "run", "stop": "cancel", "kill": "cancel", "retry": "rerun", "help": "--help"}
+
 
 class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
@@ -46,6 +49,13 @@ class _LazyGroup(click.Group):
             value for value in vars(module).values() if isinstance(value, click.Command) and value.name == cmd_name
         )
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in _COMMANDS and not args[0].startswith("-") and not ctx.resilient_parsing:
+            ctx.fail(f"No such command {args[0]!r}.{_guess(args[0])}")
+        return super().resolve_command(ctx, args)
+
     def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
@@ -57,10 +67,22 @@ class _LazyGroup(click.Group):
             formatter.write_dl([(name, summary) for name, (_, summary) in _COMMANDS.items()])
 
 
+def _guess(word: str) -> str:
+    from outrider.spec.messages import closest
+
+    meant = f"run {word}" if word.endswith(".toml") else _OTHER_WORDS.get(word) or closest(word, _COMMANDS)
+    return f" Did you mean `outrider {meant}`?" if meant else ""
+
+
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(package_name="outrider")
 def cli() -> None:
     """Run tests, benchmarks and training on shared, flaky, preemptible clusters."""
+    import logging
+
+    # This handler prints a warning only while no run's view is there to show it.
+    if logging.lastResort:
+        logging.lastResort.setFormatter(logging.Formatter("outrider: %(message)s"))
 
 
 def main() -> None:

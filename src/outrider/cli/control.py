@@ -7,7 +7,6 @@ import click
 from outrider.cli import options
 from outrider.cli.foreground import conclude, drive, quoted
 from outrider.journal import OwnedError, has_ever_closed, live_owner, read_state
-from outrider.model.durations import parse_duration
 from outrider.model.errors import EXIT_INFRA
 from outrider.model.plan import Outcome
 from outrider.runner import opening, outside
@@ -16,12 +15,17 @@ from outrider.runner.registry import find_run
 
 @click.command()
 @options.run_folder
-@click.option("--timeout", metavar="DURATION", help="Give up after this long, with exit status 75. The run goes on.")
+@click.option(
+    "--timeout",
+    metavar="DURATION",
+    callback=options.seconds,
+    help="Give up after this long, with exit status 75. The run goes on.",
+)
 @click.pass_context
-def wait(ctx: click.Context, folder: Path | None, timeout: str | None) -> None:
+def wait(ctx: click.Context, folder: Path | None, timeout: float | None) -> None:
     """Wait for a run to end, and exit with its status. DIR defaults to the latest run."""
     folder = find_run(folder)
-    ctx.exit(conclude(outside.wait_for_owner(folder, parse_duration(timeout) if timeout else None), folder))
+    ctx.exit(conclude(outside.wait_for_owner(folder, timeout), folder))
 
 
 @click.command()

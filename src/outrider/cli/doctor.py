@@ -11,7 +11,7 @@ from outrider import spec
 from outrider.backends import load_backend
 from outrider.cli import options
 from outrider.model.backend import Checkup
-from outrider.model.errors import EXIT_FAILED, OutriderError
+from outrider.model.errors import EXIT_FAILED, InputError, OutriderError
 from outrider.model.places import resolved, state_folder
 from outrider.model.plan import Cluster
 
@@ -19,12 +19,14 @@ _COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
 
 
 @click.command()
-@click.argument("scenario", required=False, type=click.Path(path_type=Path))
+@click.argument("scenario", required=False, type=options.PATH)
 @options.cluster
 @click.pass_context
 def doctor(ctx: click.Context, scenario: Path | None, cluster: str | None) -> None:
     """Check this machine and a cluster, or the clusters of SCENARIO, and say how to mend what is wrong."""
     if scenario:
+        if not scenario.exists() and not scenario.suffix:
+            raise InputError(f"there is no scenario {scenario}; to check a cluster, give --cluster {scenario}")
         from outrider.runner.clusters import list_nodes
 
         clusters = list(spec.load(scenario, cluster=cluster, list_nodes=list_nodes).plan.clusters.values())

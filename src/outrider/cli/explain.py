@@ -36,7 +36,10 @@ def explain(logs: tuple[str, ...], as_json: bool) -> int:
         try:
             judgement = _judge(name, rules)
         except OSError as error:
-            click.echo(f"outrider: cannot read {name}: {error.strerror or error}", err=True)
+            advice = (
+                "; name the logs in it, such as jobs/*/*/output.log" if isinstance(error, IsADirectoryError) else ""
+            )
+            click.echo(f"outrider: cannot read {name}: {error.strerror or error}{advice}", err=True)
             status = EXIT_BAD_INPUT
         else:
             click.echo(_as_json(name, judgement) if as_json else _as_text(name, judgement))

@@ -7,6 +7,7 @@ import click
 from outrider import spec
 from outrider.cli import options
 from outrider.model.errors import EXIT_INFRA
+from outrider.reports.text import plural
 from outrider.runner import strays
 from outrider.runner.reclaim import abandoned_jobs
 
@@ -33,7 +34,7 @@ def gc(ctx: click.Context, cluster: str | None, cancel: bool) -> None:
         click.echo(f"outrider: {problem}", err=True)
 
     count = len(found.strays) + len(tracked)
-    jobs = f"{count:,} job{'s' * (count != 1)}"
+    jobs = plural(count, "job")
     if not count:
         click.echo("Found no job of a dead run.")
     elif cancel:

@@ -1,5 +1,6 @@
 """`outrider status` and `outrider logs`."""
 
+import os
 import sys
 import time
 from pathlib import Path
@@ -11,6 +12,7 @@ from outrider.cli.following import LogStream
 from outrider.journal import has_journal, journal_size, live_owner, read_state
 from outrider.model.errors import InfraError, InputError
 from outrider.model.state import JobState, RunState
+from outrider.reports.text import listing, one_line, plural
 from outrider.runner.registry import find_run
 
 _FOLLOW_INTERVAL = 0.2
@@ -32,17 +34,18 @@ def status(folder: Path | None, as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("words", metavar="[DIR] JOB", nargs=-1, type=click.Path())
+@click.argument("words", metavar="[DIR] [JOB]", nargs=-1, type=click.Path())
 @click.option("-f", "--follow", is_flag=True, help="Keep printing, through any retries, until the job has ended.")
 @click.option("--attempt", "number", metavar="N", type=click.IntRange(min=1), help="This attempt, not the latest.")
 def logs(words: tuple[str, ...], follow: bool, number: int | None) -> None:
-    """Print a job's output. JOB is its name, or any part that fits no other. DIR defaults to the latest run."""
-    if len(words) not in (1, 2):
-        raise click.UsageError("give a job's name, after the run's folder if it is not the latest run")
-    folder = find_run(Path(words[0]) if len(words) == 2 else None)
-    job = _one_job(read_state(folder), words[-1])
+    """Print a job's output.
+
+    JOB is its name, or any part that fits no other; a run of one job needs none. DIR defaults to the latest run.
+    """
+    folder, job = _find_job(words)
     if not follow and len(job.attempts) < (number or 1):
-        state = f"has had {len(job.attempts)} attempts" if job.attempts else f"has no output: it is {job.phase}"
+        had = plural(len(job.attempts), "attempt")
+        state = f"has had {had}" if job.attempts else f"has no output: it is {job.phase}"
         raise InputError(f"`{job.job.name}` {state}" + ("" if job.outcome else "; -f waits for it"))
     stream = LogStream(folder, number or len(job.attempts))
     stream.catch_up(job.attempts[:number])
@@ -50,7 +53,25 @@ def logs(words: tuple[str, ...], follow: bool, number: int | None) -> None:
         _follow(folder, job.job.name, stream, number)
 
 
-def _one_job(state: RunState, name: str) -> JobState:
+def _find_job(words: tuple[str, ...]) -> tuple[Path, JobState]:
+    """A lone word is a job of the latest run if it can be, and else a run's folder."""
+    if len(words) > 2:
+        raise click.UsageError("give one job's name, after the run's folder if it is not the latest run")
+    try:
+        folder = find_run(Path(words[0]) if len(words) == 2 else None)
+        return folder, _one_job(read_state(folder), words[-1] if words else None)
+    except InputError:
+        if len(words) != 1 or not (os.path.isdir(words[0]) and has_journal(Path(words[0]))):
+            raise
+    folder = find_run(Path(words[0]))
+    return folder, _one_job(read_state(folder), None)
+
+
+def _one_job(state: RunState, name: str | None) -> JobState:
+    if name is None:
+        if len(state.jobs) > 1:
+            raise InputError(f"add the name of a job; the run has {one_line(listing(list(state.jobs)))}")
+        return next(iter(state.jobs.values()))
     if name in state.jobs:
         return state.jobs[name]
     from outrider.spec import select
@@ -58,8 +79,6 @@ def _one_job(state: RunState, name: str) -> JobState:
     try:
         matches = select(state.jobs, [name])
     except InputError as error:
-        if has_journal(Path(name)):
-            raise InputError(f"{name} is a run's folder; add the name of a job after it") from None
         raise InputError(str(error).removeprefix("-k ")) from None
     if len(matches) > 1:
         raise InputError(f"`{name}` fits {len(matches):,} jobs, such as `{matches[0]}` and `{matches[1]}`; name one")

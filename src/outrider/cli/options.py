@@ -1,14 +1,45 @@
 """Arguments and options that several commands share."""
 
+import os
 from pathlib import Path
+from typing import Any
 
 import click
 from click.shell_completion import CompletionItem
 
+from outrider.model.durations import parse_duration
+from outrider.model.errors import InputError
+
+_EMPTY = "it is empty; is a shell variable not set?"
+
+
+class _Path(click.Path):
+    """An empty one would mean the working directory, and bash leaves the `~` of `--out=~/run` as it is."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if value == "":
+            self.fail(_EMPTY, param, ctx)
+        return super().convert(os.path.expanduser(value), param, ctx)
+
+
+PATH = _Path(path_type=Path)
+
+
+def seconds(ctx: click.Context, param: click.Parameter, value: str | None) -> float | None:
+    try:
+        return None if value is None else parse_duration(value)
+    except InputError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+def _not_empty(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
+    if value == "":
+        raise click.BadParameter(_EMPTY)
+    return value
+
 
 def _cluster_names(ctx: click.Context, param: click.Parameter, incomplete: str) -> list[CompletionItem]:
     from outrider.backends import backend_names
-    from outrider.model.errors import InputError
     from outrider.spec import load_config
 
     try:
@@ -18,10 +49,14 @@ def _cluster_names(ctx: click.Context, param: click.Parameter, incomplete: str) 
     return [CompletionItem(name) for name in dict.fromkeys(configured + backend_names()) if name.startswith(incomplete)]
 
 
-run_folder = click.argument("folder", metavar="[DIR]", required=False, type=click.Path(path_type=Path))
+run_folder = click.argument("folder", metavar="[DIR]", required=False, type=PATH)
 
 cluster = click.option(
-    "--cluster", metavar="NAME", shell_complete=_cluster_names, help="A configured cluster, or a bare back end."
+    "--cluster",
+    metavar="NAME",
+    callback=_not_empty,
+    shell_complete=_cluster_names,
+    help="A configured cluster, or a bare back end.",
 )
 
 patterns = click.option(

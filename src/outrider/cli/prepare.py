@@ -3,17 +3,18 @@
 import os
 import signal
 import sys
-from pathlib import Path
 from typing import NoReturn
 
 import click
 import msgspec
 
 from outrider.model.errors import OutriderError
+from outrider.model.places import resolved
 from outrider.model.plan import Workspace
 from outrider.node import workspace as workspaces
 from outrider.spec.keys import WORKSPACE
-from outrider.spec.messages import Place
+from outrider.spec.kinds import Section
+from outrider.spec.messages import Place, flag_of
 from outrider.spec.workspaces import read_workspaces
 
 
@@ -25,14 +26,19 @@ from outrider.spec.workspaces import read_workspaces
 @click.option("--copy", metavar="DIR", help="Copy this folder.")
 @click.option("--build", metavar="COMMAND", help="Run this shell command in the tree, once.")
 @click.option("--image", metavar="NAME", help="The image that this runs in. Each image gets its own build.")
-@click.option("--timeout", metavar="T", help="The limit on fetching and building.  [default: 15m]")
-@click.option("--wait-timeout", metavar="T", help="The limit on waiting for another node.  [default: 20m]")
+@click.option("--timeout", metavar="DURATION", help="The limit on fetching and building.  [default: 15m]")
+@click.option("--wait-timeout", metavar="DURATION", help="The limit on waiting for another node.  [default: 20m]")
 def prepare(image: str | None, **settings: str | None) -> None:
     """Fetch and build a shared workspace, once, and print its real path.
 
     Run it on any number of nodes at the same time: one does the work, and the others wait for it.
     """
-    tables, secrets = read_workspaces({"prepare": WORKSPACE.read(settings, Place("prepare", Path.cwd()))})
+    table = Section(Place("prepare", resolved()))
+    for key, value in settings.items():
+        if value is not None:
+            flag = Place("PATH" if key == "path" else flag_of(key), table.place.folder)
+            table[key] = WORKSPACE.keys[key].kind.read(value, flag)
+    tables, secrets = read_workspaces({"prepare": table})
     workspace = tables["prepare"]
     if secrets:
         _start_again_without_credentials(workspace, secrets)
@@ -60,6 +66,6 @@ def _start_again_without_credentials(workspace: Workspace, secrets: dict[str, st
     """Every user of a node can read a process's arguments, for as long as the build takes."""
     options = {**click.get_current_context().params, "git": workspace.git, "credentials_env": workspace.credentials_env}
     del options["path"]
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items() if value is not None]
+    flags = [f"{flag_of(name)}={value}" for name, value in options.items() if value is not None]
     arguments = [sys.executable, "-P", "-m", "outrider", "prepare", *flags, workspace.path]
     os.execve(sys.executable, arguments, {**os.environ, **secrets})

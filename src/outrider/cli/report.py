@@ -5,18 +5,16 @@ from pathlib import Path
 import click
 
 from outrider import journal, reports
+from outrider.cli import options
 from outrider.reports import baseline as baselines
 from outrider.reports import markdown
 from outrider.runner.registry import find_run
 
 
 @click.command()
-@click.argument("folder", metavar="[DIR]", required=False, type=click.Path(path_type=Path))
+@options.run_folder
 @click.option(
-    "--baseline",
-    metavar="DIR",
-    type=click.Path(path_type=Path),
-    help="Compare with an earlier run: its folder, or its results.json.",
+    "--baseline", metavar="DIR", type=options.PATH, help="Compare with an earlier run: its folder, or its results.json."
 )
 def report(folder: Path | None, baseline: Path | None) -> None:
     """Rebuild results.json, junit.xml and report.html, and print a summary in Markdown.

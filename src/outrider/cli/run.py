@@ -9,46 +9,37 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from outrider.cli import options
+from outrider.cli.dashes import CommandAfterDashes, command_of
 from outrider.model.places import resolved
+from outrider.reports.text import listing, plural
 
 if TYPE_CHECKING:
     from outrider.spec import Loaded
 
-_COMMAND = "outrider.command"
 
-
-class _CommandAfterDashes(click.Command):
-    """click drops the `--`, and with it the difference between a scenario and a command."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if "--" in args:
-            args, ctx.meta[_COMMAND] = args[: args.index("--")], args[args.index("--") + 1 :]
-        return super().parse_args(ctx, args)
-
+class _ScenarioOrCommand(CommandAfterDashes):
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
         return ["[OPTIONS]", "SCENARIO", "|", "--", "COMMAND..."]
 
 
-@click.command(cls=_CommandAfterDashes)
-@click.argument("scenario", required=False, type=click.Path(path_type=Path))
+@click.command(cls=_ScenarioOrCommand)
+@click.argument("scenario", required=False, type=options.PATH)
 @options.cluster
-@click.option(
-    "--out", metavar="DIR", type=click.Path(path_type=Path), help="The run folder. An unfinished run resumes."
-)
-@click.option("-j", "--max-parallel", metavar="N", type=click.IntRange(min=1), help="At most N jobs at once.")
+@click.option("--out", metavar="DIR", type=options.PATH, help="The run folder. An unfinished run resumes.")
+@click.option("-j", "--max-parallel", metavar="N", type=int, help="At most N jobs at once.")
 @options.patterns
 @options.overrides
 @click.option("--dry-run", is_flag=True, help="Show what would be submitted, and contact no cluster.")
 @options.detach
-@click.option("--nodes", metavar="N", type=int, help="The same as --set nodes=N, and likewise for those below.")
-@click.option("--gpus", metavar="N", type=int)
-@click.option("--cpus", metavar="N", type=int)
-@click.option("--memory", metavar="SIZE")
-@click.option("--tasks", metavar="N", type=int)
-@click.option("--image", metavar="IMAGE")
-@click.option("--time-limit", metavar="DURATION")
-@click.option("--retries", metavar="N", type=int)
-@click.option("--pool", metavar="NAME")
+@click.option("--nodes", metavar="N", type=int, help="How many nodes. This and the flags below are short for --set.")
+@click.option("--gpus", metavar="N", type=int, help="GPUs per node.")
+@click.option("--cpus", metavar="N", type=int, help="CPUs per node.")
+@click.option("--memory", metavar="SIZE", help="Memory per node, such as 16G.")
+@click.option("--tasks", metavar="N", type=int, help="Copies of the command per node.")
+@click.option("--image", metavar="IMAGE", help="The container image.")
+@click.option("--time-limit", metavar="DURATION", help="Running time per attempt, such as 1h30m.")
+@click.option("--retries", metavar="N", type=int, help="Further attempts after infrastructure faults.")
+@click.option("--pool", metavar="NAME", help="A configured pool to take turns in.")
 @click.pass_context
 def run(
     ctx: click.Context,
@@ -62,16 +53,22 @@ def run(
     detach: bool,
     **keys: Any,
 ) -> None:
-    """Run the jobs of SCENARIO, or one COMMAND with its output streamed."""
+    """Run the jobs of SCENARIO, a TOML file, or one COMMAND with its output streamed.
+
+    \b
+    outrider run nightly.toml --cluster slurm --set slurm.partition=batch
+    outrider run --nodes 2 --gpus 8 --set env.DEBUG=1 -- torchrun train.py
+    """
     from outrider import spec
     from outrider.runner.clusters import list_nodes
+    from outrider.spec.overrides import of_flags
 
-    command = ctx.meta.get(_COMMAND)
+    command = command_of(ctx)
     if bool(scenario) == bool(command):
         raise click.UsageError("give either a scenario file or, after --, a command")
-    settings: dict[str, Any] = {
+    settings: spec.LoadOptions = {
         "cluster": cluster,
-        "overrides": [*overrides, *(f"{key}={value}" for key, value in keys.items() if value is not None)],
+        "overrides": [*overrides, *of_flags(keys)],
         "patterns": patterns,
         "list_nodes": None if dry_run else list_nodes,
         "detached": detach,
@@ -94,7 +91,8 @@ def _show(loaded: Loaded, out: Path | None) -> None:
     folder = resolved(out) if out else opening.default_folder(plan, run_id)
     for text in clusters.describe(plan, {**os.environ, **loaded.secrets}, folder, run_id):
         click.echo(text.rstrip("\n"))
-    click.echo(f"Dry run of {len(plan.jobs):,} job{'s' * (len(plan.jobs) != 1)}: nothing was submitted.", err=True)
+    what = f"{plural(len(plan.jobs), 'job')} on {listing(list(plan.clusters))}"
+    click.echo(f"Dry run of {what}: nothing was submitted.", err=True)
 
 
 def _start(loaded: Loaded, out: Path | None, *, detach: bool, stream: bool) -> int:
@@ -110,6 +108,7 @@ def _start(loaded: Loaded, out: Path | None, *, detach: bool, stream: bool) -> i
             assert out, "a new folder has no owner"
             click.echo(f"outrider: {error}" + ("" if detach else "; waiting for it"), err=True)
             if detach:
+                click.echo(out.resolve())
                 return 0
             if (state := wait_for_owner(out.resolve())).exit_code is not None:
                 return conclude(state, out.resolve())

@@ -1,30 +1,36 @@
 """`outrider slot`."""
 
-import logging
 import signal
 import sys
 from pathlib import Path
 
 import click
 
-from outrider.api.slot_claims import Claim, find_pool, seconds
+from outrider.api.slot_claims import Claim, find_pool
 from outrider.api.slot_keeper import Keeper
+from outrider.cli import options
+from outrider.cli.dashes import CommandAfterDashes, command_of
 
 
-@click.command()
+@click.command(cls=CommandAfterDashes)
 @click.argument("pool")
-@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 @click.option("--size", type=int, metavar="N", help="The pool's size. Default: the configured one, else the last used.")
 @click.option("--units", type=int, default=1, metavar="N", help="How many units to hold. Default: 1.")
-@click.option("--timeout", metavar="T", help="Exit 75 if no slot comes in this time, such as 30m.")
+@click.option(
+    "--timeout",
+    metavar="DURATION",
+    callback=options.seconds,
+    help="Exit 75 if no slot comes in this time, such as 30m.",
+)
 @click.option("--store", metavar="STORE", help="The pool's folder or URL. Default: the configured one, else your own.")
 @click.option("--label", metavar="TEXT", help="What others see as the holder. Default: the program's name.")
+@click.pass_context
 def slot(
+    ctx: click.Context,
     pool: str,
-    command: tuple[str, ...],
     size: int | None,
     units: int,
-    timeout: str | None,
+    timeout: float | None,
     store: str | None,
     label: str | None,
 ) -> int:
@@ -33,8 +39,9 @@ def slot(
     \b
     outrider slot gpus --size 8 --units 4 -- pytest tests/gpu
     """
-    logging.basicConfig(format="outrider: %(message)s")
-    patience = seconds(timeout)
+    command = command_of(ctx)
+    if not command:
+        raise click.UsageError("give a command after --")
     keeper = Keeper(command)
     # Arguments may hold secrets, so the store gets only the program's name.
     claim = Claim(find_pool(pool, size, store), units, label or Path(command[0]).name, keeper.process)
@@ -42,7 +49,7 @@ def slot(
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
-        claim.acquire(patience, lambda reason: click.echo(f"outrider: waiting for {reason}", err=True))
+        claim.acquire(timeout, lambda reason: click.echo(f"outrider: waiting for {reason}", err=True))
         return keeper.run()
     finally:
         claim.release()
