@@ -1,6 +1,6 @@
 """Expanding one `[jobs.NAME]` table to its jobs: by matrix row, then by copy, then by team of hosts."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -60,22 +60,47 @@ class _Shape(NamedTuple):
 
 
 class Group:
-    def __init__(self, name: str, own: Section, context: Context) -> None:
+    """A table that is one job. A generated scenario may have 100,000 of them, so this does no more than it must."""
+
+    def __init__(self, name: str, own: Section, cluster: Cluster, keys: dict[str, Any], context: Context) -> None:
         self.name = name
         self.place = own.place
         self._own = own
+        self._cluster = cluster
+        self._keys = keys
         self._context = context
-        self._cluster, self._keys = context.resolve(own)
+
+    def least_size(self) -> int:
+        """Known without expanding anything or asking the cluster."""
+        return 1
+
+    def prepare(self) -> int:
+        """Return how many jobs it makes."""
+        return 1
+
+    def surveyed_hosts(self) -> tuple[str, ...]:
+        return ()
+
+    def jobs(self) -> Iterable[Job]:
+        job = self._context.templates.build(self.name, self._cluster, self._keys, self._own)
+        self._context.slips.check_job(self._keys, self._own, ())
+        metrics = self._keys.get("metrics")
+        return (replace(job, metrics=_metrics(metrics, {}, self.place)) if metrics else job,)
+
+
+class _Family(Group):
+    """A table with `matrix`, `repeat` or `each`."""
+
+    def __init__(self, name: str, own: Section, cluster: Cluster, keys: dict[str, Any], context: Context) -> None:
+        super().__init__(name, own, cluster, keys, context)
         self._matrix: matrix.Matrix = self._keys.get("matrix", {})
         self._shapes: dict[tuple[str | None, ...], _Shape] = {}
         self._rows: list[tuple[Row, _Shape]] = []
 
     def least_size(self) -> int:
-        """Known without expanding anything or asking the cluster."""
         return matrix.row_count(self._matrix) * int(self._keys.get("repeat", 1))
 
     def prepare(self) -> int:
-        """Check the group's keys, and return how many jobs it makes."""
         count = weight = 0
         for row in matrix.rows(self._matrix):
             shape = self._shape(row)
@@ -158,6 +183,12 @@ class Group:
         return hosts
 
 
+def group_of(name: str, own: Section, context: Context) -> Group:
+    cluster, keys = context.resolve(own)
+    kind = _Family if "matrix" in keys or "repeat" in keys or "each" in keys else Group
+    return kind(name, own, cluster, keys, context)
+
+
 def _varying_fields(job: Job, row: Row) -> dict[str, Any]:
     """Shell strings are not among them: a value that is pasted into one could run as code."""
     texts: dict[str, tuple[str, ...]] = {key: (getattr(job, key) or "",) for key in _TEXT_KEYS}
@@ -182,8 +213,8 @@ def _metrics(tables: Mapping[str, Section], variables: Row, place: Place) -> dic
 
 def expand(groups: list[Group]) -> dict[str, Job]:
     """All the jobs by name, in the order written. Too many are refused before any is made."""
-    _check_count(groups, Group.least_size)
-    _check_count(groups, Group.prepare)
+    _check_count(groups, lambda group: group.least_size())
+    _check_count(groups, lambda group: group.prepare())
     jobs: dict[str, Job] = {}
     names = {group.name for group in groups}
     for group in groups:

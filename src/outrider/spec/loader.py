@@ -16,7 +16,7 @@ from outrider.spec import keys, surveys
 from outrider.spec import overrides as overriding
 from outrider.spec.config import CLUSTER_VARIABLE, Config, config_layers
 from outrider.spec.files import Spelt, place_of, read_toml
-from outrider.spec.groups import Context, Group, ListNodes, expand
+from outrider.spec.groups import Context, Group, ListNodes, expand, group_of
 from outrider.spec.kinds import Section
 from outrider.spec.messages import Place, listed
 from outrider.spec.selection import select, with_dependencies
@@ -99,7 +99,7 @@ def _load(document: Mapping[str, Any], place: Place, path: Path | None, options:
     context = Context(config, cluster, scenario.get("defaults", {}), templates, options.get("list_nodes"), fallbacks)
     for layer in layers:
         context.slips.check_shared_tables(layer)
-    groups = [Group(name, table, context) for name, table in scenario["jobs"].items()]
+    groups = [group_of(name, table, context) for name, table in scenario["jobs"].items()]
     jobs = _checked_jobs(groups, source.patterns, scenario.get("max_parallel"), config)
     if source.cluster:
         _warn_of_other_clusters(jobs, cluster)

@@ -23,7 +23,7 @@ class Place(NamedTuple):
     keys: tuple[str | int, ...] = ()
 
     def at(self, *keys: str | int) -> "Place":
-        return Place(self.source, self.folder, self.keys + keys)
+        return tuple.__new__(Place, (self.source, self.folder, self.keys + keys))  # twice as fast, and runs per key
 
     def __str__(self) -> str:
         path = "".join(f"[{key + 1}]" if isinstance(key, int) else f".{_written_key(key)}" for key in self.keys)
