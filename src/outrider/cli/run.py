@@ -18,6 +18,16 @@ if TYPE_CHECKING:
 
 
 class _ScenarioOrCommand(CommandAfterDashes):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            from outrider.spec.overrides import in_place_of_flag
+
+            if override := in_place_of_flag(error.option_name):
+                ctx.fail(f"No such option {error.option_name!r}. Did you mean `--set {override}`?")
+            raise
+
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
         return ["[OPTIONS]", "SCENARIO", "|", "--", "COMMAND..."]
 

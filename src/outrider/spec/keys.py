@@ -174,7 +174,7 @@ def _named_rule(value: Any, place: Place) -> Any:
 
 
 # What other tools call them.
-_OTHER_WORDS = {
+OTHER_WORDS = {
     "cmd": "command",
     "run": "command",
     "depends": "needs",
@@ -197,8 +197,8 @@ _OTHER_WORDS = {
 
 
 def advice_in_job(key: str) -> str | None:
-    if key in _OTHER_WORDS:
-        return f"did you mean `{_OTHER_WORDS[key]}`?"
+    if key in OTHER_WORDS:
+        return f"did you mean `{OTHER_WORDS[key]}`?"
     if key in CLUSTER_KEYS:
         return "it belongs in a [clusters.NAME] table"
     if key == "name":
@@ -249,6 +249,8 @@ CONFIG = Table(
     },
     advice=_advice_in_config,
 )
+
+RUN_KEYS = ("max_parallel", "max_failures", "orphan_grace", "lease_margin")
 
 SCENARIO = Table(
     {

@@ -26,8 +26,6 @@ from outrider.spec.workspaces import read_workspaces
 
 log = logging.getLogger("outrider.spec")
 
-_RUN_KEYS = ("max_parallel", "max_failures", "orphan_grace", "lease_margin")
-
 
 class LoadOptions(TypedDict, total=False):
     cluster: str | None  # --cluster
@@ -113,7 +111,7 @@ def _load(document: Mapping[str, Any], place: Place, path: Path | None, options:
         pools={job.pool: config.pools[job.pool] for job in jobs if job.pool},
         rules=config.rules,
         surveys={group.name: group.surveyed_hosts() for group in groups if group.name in surveyed},
-        **{key: scenario[key] for key in _RUN_KEYS if key in scenario},
+        **{key: scenario[key] for key in keys.RUN_KEYS if key in scenario},
     )
     used = {job.workspace.credentials_env for job in jobs if job.workspace}
     return Loaded(plan, {name: secret for name, secret in secrets.items() if name in used})

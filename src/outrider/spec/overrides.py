@@ -42,6 +42,15 @@ def of_flags(flags: Mapping[str, object]) -> list[str]:
     return [f"{key}={value}" for key, value in given.items()]
 
 
+def in_place_of_flag(flag: str) -> str | None:
+    """The override that does what someone expects of a flag that does not exist, such as --partition."""
+    word = flag.lstrip("-").replace("-", "_")
+    key = keys.OTHER_WORDS.get(word, word)
+    if key == "env":
+        return "env.NAME=..."
+    return f"{key}=..." if word in keys.OTHER_WORDS or key in keys.JOB.keys or key in keys.RUN_KEYS else None
+
+
 def split(override: str) -> tuple[list[str], str]:
     match = _ASSIGNMENT.fullmatch(override)
     if not match:
