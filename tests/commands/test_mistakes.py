@@ -59,13 +59,13 @@ def test_a_dry_run_warns_in_outriders_name_and_says_where_the_jobs_would_go(proj
 
 def test_a_run_of_one_job_needs_no_name_for_its_log(project, monkeypatch):
     monkeypatch.setenv("HOME", str(project.folder))
-    outrider("run", "--out=~/single", "--", "echo", "hello", status=0)
+    outrider("run", "--out=~/a", "--", "echo", "hello", status=0)
     assert outrider("logs", status=0).stdout == "hello\n"
 
     project.write("[jobs.a]\ncommand = 'true'\nrepeat = 2")
     project.run(status=0)
 
-    assert outrider("logs", "single", status=0).stdout == "hello\n"
+    assert outrider("logs", "a", status=0).stdout == "hello\n"
     assert "add the name of a job; the run has a[0] and a[1]" in outrider("logs", project.out, status=2).stderr
 
 

@@ -13,7 +13,7 @@ from outrider.journal import has_journal, journal_size, live_owner, read_state
 from outrider.model.errors import InfraError, InputError
 from outrider.model.state import JobState, RunState
 from outrider.reports.text import listing, one_line, plural
-from outrider.runner.registry import find_run
+from outrider.runner.registry import find_run, known_runs
 
 _FOLLOW_INTERVAL = 0.2
 
@@ -54,17 +54,25 @@ def logs(words: tuple[str, ...], follow: bool, number: int | None) -> None:
 
 
 def _find_job(words: tuple[str, ...]) -> tuple[Path, JobState]:
-    """A lone word is a job of the latest run if it can be, and else a run's folder."""
-    if len(words) > 2:
-        raise click.UsageError("give one job's name, after the run's folder if it is not the latest run")
-    try:
-        folder = find_run(Path(words[0]) if len(words) == 2 else None)
-        return folder, _one_job(read_state(folder), words[-1] if words else None)
-    except InputError:
-        if len(words) != 1 or not (os.path.isdir(words[0]) and has_journal(Path(words[0]))):
-            raise
-    folder = find_run(Path(words[0]))
-    return folder, _one_job(read_state(folder), None)
+    match words:
+        case []:
+            given, name = None, None
+        case [word]:
+            given, name = (Path(word), None) if _means_a_folder(word) else (None, word)
+        case [path, name]:
+            given = Path(path)
+        case _:
+            raise click.UsageError("give one job's name, after the run's folder if it is not the latest run")
+    folder = find_run(given)
+    return folder, _one_job(read_state(folder), name)
+
+
+def _means_a_folder(word: str) -> bool:
+    """A run's folder may be named after its job, and then the job is meant."""
+    if not (os.path.isdir(word) and has_journal(Path(word))):
+        return False
+    latest = next(known_runs(), None)
+    return latest is None or word not in read_state(latest).jobs
 
 
 def _one_job(state: RunState, name: str | None) -> JobState:
