@@ -1,6 +1,5 @@
 """Config files, the choice of cluster, `--set`, and credentials."""
 
-import importlib.metadata
 import os
 from pathlib import Path
 
@@ -71,15 +70,13 @@ def test_precedence_of_the_cluster(plan, refusal, monkeypatch, caplog):
     assert refusal(ONE_JOB) == "OUTRIDER_CLUSTER: unknown cluster `rey`; did you mean `ray`?"
 
 
-def test_an_installed_back_end_is_a_cluster_and_has_a_table(jobs, tmp_path, monkeypatch, request):
+def test_an_installed_back_end_is_a_cluster_and_has_a_table(jobs, tmp_path, monkeypatch):
+    assert "pbs" not in backend_names()
     package = tmp_path / "pbs-1.dist-info"
     package.mkdir()
     (package / "METADATA").write_text("Name: pbs\nVersion: 1\n")
     (package / "entry_points.txt").write_text("[outrider.backends]\npbs = not_imported:Backend\n")
     monkeypatch.syspath_prepend(tmp_path)
-    assert "pbs" in importlib.metadata.entry_points(group="outrider.backends").names
-    backend_names.cache_clear()
-    request.addfinalizer(backend_names.cache_clear)
     assert jobs(ONE_JOB + "jobs.a.pbs.queue = 'q'", cluster="pbs")["a"].native == {"queue": "q"}
 
 

@@ -1,6 +1,7 @@
 """The names of the back ends. Nothing here imports one."""
 
 import functools
+import sys
 
 BUILT_IN = ("local", "slurm", "kubernetes", "ray", "sagemaker")
 
@@ -9,9 +10,13 @@ def is_backend(name: str) -> bool:
     return name in BUILT_IN or name in backend_names()
 
 
-@functools.cache
 def backend_names() -> tuple[str, ...]:
-    """Slow, since it reads every installed package's metadata."""
+    return _names_on(tuple(sys.path))
+
+
+@functools.lru_cache(maxsize=1)
+def _names_on(path: tuple[str, ...]) -> tuple[str, ...]:
+    """Slow, since it reads every installed package's metadata. A new `path` may bring new packages."""
     from importlib.metadata import entry_points
 
     return tuple(dict.fromkeys([*BUILT_IN, *sorted(entry_points(group="outrider.backends").names)]))

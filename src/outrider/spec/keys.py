@@ -219,7 +219,7 @@ def _advice_in_config(key: str) -> str | None:
 
 
 def _plugin_options(key: str) -> Kind | None:
-    return NATIVE if is_backend(key) else None
+    return NATIVE if key not in SCENARIO.keys and is_backend(key) else None
 
 
 def _one_way_to_run(section: Section) -> Section:
