@@ -66,3 +66,11 @@ def test_a_job_that_failed_by_itself_brings_along_what_it_stops_after():
         state.apply(Concluded(name, outcome), 0)
 
     assert to_repeat(state, state.plan, (), ()) == (("server", "client"), ())
+
+
+def test_a_rerun_from_another_folder_keeps_the_projects_config(project):
+    (project.folder / "outrider.toml").write_text("clusters.local.env.SITE = 'ours'")
+    project.write("[jobs.a]\ncommand = '[ $SITE$OUTRIDER_ATTEMPT = ours2 ]'")
+    project.run(status=1)
+
+    outrider("rerun", cwd=project.out, status=0)

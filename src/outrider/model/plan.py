@@ -152,6 +152,7 @@ class Source(Frozen):
     cluster: str | None = None
     overrides: tuple[str, ...] = ()  # each "KEY=VALUE"
     patterns: tuple[str, ...] = ()
+    project: str | None = None  # the outrider.toml that was read
 
 
 class Plan(Frozen, kw_only=True):

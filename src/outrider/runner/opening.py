@@ -121,6 +121,7 @@ def _reload(plan: Plan, overrides: Sequence[str]) -> spec.Loaded:
         overrides=(*source.overrides, *overrides),
         patterns=source.patterns,
         list_nodes=same_nodes,
+        project=source.project,
     )
 
 

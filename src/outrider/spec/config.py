@@ -47,13 +47,13 @@ def load_config() -> Config:
     return Config(config_layers())
 
 
-def config_layers(scenario: Path | None = None) -> list[Section]:
+def config_layers(scenario: Path | None = None, project: str | None = PROJECT_FILE) -> list[Section]:
     import platformdirs
 
     # platformdirs reads XDG_CONFIG_HOME only on some systems.
     home = os.environ.get("XDG_CONFIG_HOME")
     folder = Path(home, "outrider") if home else platformdirs.user_config_path("outrider")
-    found = [path for path in (folder / "config.toml", Path(PROJECT_FILE)) if os.path.exists(path)]
+    found = [Path(path) for path in (folder / "config.toml", project) if path and os.path.exists(path)]
     return [_read_layer(path) for path in found if not (scenario and path.samefile(scenario))]
 
 

@@ -14,7 +14,7 @@ from typing import Any, TypedDict, Unpack
 from outrider.model.plan import Cluster, Job, Plan, Source, Workspace
 from outrider.spec import keys, surveys
 from outrider.spec import overrides as overriding
-from outrider.spec.config import CLUSTER_VARIABLE, Config, config_layers
+from outrider.spec.config import CLUSTER_VARIABLE, PROJECT_FILE, Config, config_layers
 from outrider.spec.files import Spelt, place_of, read_toml
 from outrider.spec.groups import Context, Group, ListNodes, expand, group_of
 from outrider.spec.kinds import Section
@@ -32,6 +32,7 @@ class LoadOptions(TypedDict, total=False):
     overrides: Sequence[str]  # --set
     patterns: Sequence[str]  # -k
     list_nodes: ListNodes | None  # answers `each` without `hosts`
+    project: str | None  # in place of ./outrider.toml
     detached: bool  # makes "never" the default of `orphan_grace`
     fallbacks: Mapping[str, Any]  # job keys that apply where no table sets them
 
@@ -74,12 +75,14 @@ def _with_defaults(document: Mapping[str, Any], name: str, detached: bool) -> di
 
 
 def _load(document: Mapping[str, Any], place: Place, path: Path | None, options: LoadOptions) -> Loaded:
+    project = options.get("project", PROJECT_FILE)
     source = Source(
         folder=str(place.folder),
         path=str(place.folder / path.name) if path and path.is_file() else None,
         cluster=options.get("cluster"),
         overrides=tuple(options.get("overrides", ())),
         patterns=tuple(options.get("patterns", ())),
+        project=os.path.abspath(project) if project and os.path.exists(project) else None,
     )
     document = _with_defaults(document, path.stem if path else "run", options.get("detached", False))
     scenario: Section = keys.SCENARIO.read(document, place)
@@ -88,7 +91,7 @@ def _load(document: Mapping[str, Any], place: Place, path: Path | None, options:
     if not scenario.get("jobs"):
         raise place.error('there are no jobs; add a [jobs.NAME] table with a command = "..."')
 
-    layers = [*config_layers(Path(source.path) if source.path else None), scenario]
+    layers = [*config_layers(Path(source.path) if source.path else None, project), scenario]
     config = Config(layers)
     workspaces, secrets = read_workspaces(scenario.get("workspaces", {}))
     cluster = _default_cluster(scenario, config, source.cluster)
@@ -162,4 +165,4 @@ def _storable(source: Source, workspaces: Mapping[str, Workspace], secrets: Mapp
         if stripped and workspace.credentials_env in secrets:
             overrides.append(f"workspaces={{{json.dumps(name)}.credentials_env='{workspace.credentials_env}'}}")
     cluster = source.cluster or os.environ.get(CLUSTER_VARIABLE) or None  # `rerun` may run in another shell
-    return Source(source.folder, source.path, cluster, tuple(overrides), source.patterns)
+    return Source(source.folder, source.path, cluster, tuple(overrides), source.patterns, source.project)
