@@ -15,6 +15,7 @@ _ENTRY = re.compile(r"(?:[^\[\],\s]++|\[[^\[\]]*+\])++")
 _BRACKETS = re.compile(r"\[([^\]]*)\]")
 _SPAN = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
 _NAME_PART = re.compile(r"[\w.:-]*")
+_DIGITS = re.compile(r"([0-9]{1,18})")
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,18})")
 
 _Span = tuple[range, int]  # the numbers, and the width that they are padded to
@@ -70,6 +71,11 @@ def _check_name(literals: Sequence[str], brackets: Sequence[Sequence[_Span]], te
 
 def _bad(text: str, why: str) -> InputError:
     return InputError(f"{text[:80]!r} is not a host list: {why}")
+
+
+def natural(name: str) -> list[str | int]:
+    """A sort key that puts `n2` before `n10`."""
+    return [int(part) if index % 2 else part for index, part in enumerate(_DIGITS.split(name))]
 
 
 def compress(names: Iterable[str]) -> str:

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from msgspec import Struct
 
+from outrider.model.hostlist import natural
 from outrider.model.state import RunState
 from outrider.reports import suspects, text, times
 from outrider.reports.suspects import Finding
@@ -51,7 +52,7 @@ class Analysis:
         names = set(jobs).union(self._causes, reasons, *self.state.plan.surveys.values())
         return [
             NodeResult(name, jobs[name], causes.total(), name in reasons, reasons.get(name), dict(causes))
-            for name in sorted(names, key=text.natural)
+            for name in sorted(names, key=natural)
             for causes in [self._causes[name]]
         ]
 

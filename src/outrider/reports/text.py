@@ -4,11 +4,10 @@ import re
 from collections.abc import Iterable, Sequence
 
 from outrider.model.durations import format_duration
-from outrider.model.hostlist import compress
+from outrider.model.hostlist import compress, natural
 
 # What a terminal obeys, what reorders text on screen, and what XML or UTF-8 cannot hold.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
-_DIGITS = re.compile(r"([0-9]{1,18})")
 
 
 def visible(text: str) -> str:
@@ -48,11 +47,6 @@ def listing(words: Sequence[str], most: int = 5, conjunction: str = "and") -> st
     if len(words) > most:
         return f"{', '.join(words[:most])} and {len(words) - most:,} more"
     return f"{', '.join(words[:-1])} {conjunction} {words[-1]}" if len(words) > 1 else "".join(words)
-
-
-def natural(name: str) -> list[str | int]:
-    """A sort key that puts `n2` before `n10`."""
-    return [int(part) if index % 2 else part for index, part in enumerate(_DIGITS.split(name))]
 
 
 def hosts(names: Iterable[str]) -> str:

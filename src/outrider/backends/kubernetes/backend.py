@@ -2,14 +2,13 @@
 
 import functools
 import json
-import re
 from collections.abc import Mapping, Sequence
 
 from outrider._kube.client import DNS_NAME, Client
 from outrider._kube.errors import refusals_as_bad_input
+from outrider.backends.common.calls import together
 from outrider.backends.kubernetes import labels, placement
 from outrider.backends.kubernetes.doctor import examine
-from outrider.backends.kubernetes.errands import together
 from outrider.backends.kubernetes.objects import CONTAINER, BatchJob, Node, Pod
 from outrider.backends.kubernetes.options import Options, read_options
 from outrider.backends.kubernetes.pods import pod_spec, with_patches
@@ -18,6 +17,7 @@ from outrider.backends.kubernetes.sightings import sight
 from outrider.backends.kubernetes.storage import Storage
 from outrider.model.backend import Backend, Checkup, RunContext, Session, Sighting
 from outrider.model.errors import InputError, OutriderError
+from outrider.model.hostlist import natural
 from outrider.model.plan import Cluster, Job
 
 _NAMES_PER_SELECTOR = 50
@@ -73,7 +73,7 @@ class KubernetesBackend(Backend):
         placement.confine(spec, job.hosts, job.exclude, ())
         with refusals_as_bad_input("name the nodes in `hosts`, or ask for a ClusterRole that may list them"):
             nodes, _ = await self._client.listing("/api/v1/nodes", Node)
-        return sorted(placement.fitting(spec, nodes), key=_naturally)
+        return sorted(placement.fitting(spec, nodes), key=natural)
 
     async def find(self, run_id: str | None = None) -> list[Sighting]:
         selector = f"{labels.RUN}={run_id}" if run_id else f"{labels.USER}={labels.user_label()}"
@@ -119,7 +119,3 @@ def _options_of(job: Job) -> Options:
 
 def _possible(names: Sequence[str]) -> list[str]:
     return [name for name in names if len(name) <= 63 and DNS_NAME.fullmatch(name)]
-
-
-def _naturally(name: str) -> list[str]:
-    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]

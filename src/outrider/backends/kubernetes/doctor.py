@@ -5,7 +5,7 @@ from typing import Any
 
 from outrider._kube.client import Client
 from outrider._kube.errors import ApiError
-from outrider.backends.kubernetes.errands import together
+from outrider.backends.common.calls import together
 from outrider.backends.kubernetes.objects import Claim, Node
 from outrider.model.backend import Checkup
 

@@ -4,11 +4,11 @@ import asyncio
 import json
 import os
 import time
-from collections.abc import Awaitable, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 from outrider._kube.client import Client
 from outrider._kube.errors import ApiError, UnsentError
+from outrider.backends.common.calls import together
 from outrider.backends.kubernetes import labels
 from outrider.backends.kubernetes.escort import Escort
 from outrider.backends.kubernetes.manifests import Blueprint, deadline
@@ -18,18 +18,6 @@ from outrider.model.backend import RunContext
 from outrider.model.errors import InfraError
 from outrider.model.facts import Deferred, Ending, Rejected
 from outrider.node.watch import KILL_WAIT
-
-T = TypeVar("T")
-
-
-async def together(calls: Iterable[Awaitable[T]]) -> list[T]:
-    """Let all of them end, and only then raise the first failure."""
-    results = []
-    for result in await asyncio.gather(*calls, return_exceptions=True):
-        if isinstance(result, BaseException):
-            raise result
-        results.append(result)
-    return results
 
 
 class Errands:

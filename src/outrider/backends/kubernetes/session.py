@@ -9,10 +9,10 @@ from typing import Any
 
 from outrider._kube.client import Client
 from outrider._kube.errors import refusals_as_bad_input
+from outrider.backends.common.calls import together
 from outrider.backends.kubernetes import causes, labels
 from outrider.backends.kubernetes.avoidance import nodes_to_bar
 from outrider.backends.kubernetes.case import Background, Case
-from outrider.backends.kubernetes.errands import together
 from outrider.backends.kubernetes.escort import Escort
 from outrider.backends.kubernetes.manifests import Blueprint, as_yaml
 from outrider.backends.kubernetes.mirror import Mirror

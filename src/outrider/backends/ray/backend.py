@@ -11,6 +11,7 @@ from outrider.backends.ray.submission import FOLDER_KEY, HOST_KEY, RUN_KEY, USER
 from outrider.model.backend import Backend, Checkup, RunContext, Session, Sighting
 from outrider.model.errors import InputError, OutriderError
 from outrider.model.facts import Ending
+from outrider.model.hostlist import natural
 from outrider.model.identity import user_name
 from outrider.model.plan import Cluster, Job
 
@@ -76,7 +77,7 @@ class RayBackend(Backend):
 
     async def nodes(self, job: Job) -> list[str]:
         needs = needs_of(job, job_options(job))
-        return sorted({node.name for node in await self._client.nodes() if needs.fits(node)}, key=_natural_order)
+        return sorted({node.name for node in await self._client.nodes() if needs.fits(node)}, key=natural)
 
     async def find(self, run_id: str | None = None) -> list[Sighting]:
         key, value = (RUN_KEY, run_id) if run_id else (USER_KEY, user_name())
@@ -118,7 +119,3 @@ def _ending(job: RayJob) -> Ending:
         return Ending("preempted" if "was preempted" in message else "node-failure", detail=last_words(message))
     setup_failed = job.error_type == "RUNTIME_ENV_SETUP_FAILURE"
     return Ending("bad-request" if setup_failed else "platform-error", detail=last_words(message))
-
-
-def _natural_order(name: str) -> list[str | int]:
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))]

@@ -16,6 +16,7 @@ from urllib.parse import quote, urlsplit
 
 import msgspec
 
+from outrider.backends.common.calls import together
 from outrider.backends.ray.driver.placement import Node
 from outrider.model.errors import InfraError, InputError
 
@@ -207,12 +208,7 @@ async def for_each(items: Iterable[T], call: Callable[[T], Awaitable[R]]) -> lis
         async with turns:
             return await call(item)
 
-    results: list[R] = []
-    for result in await asyncio.gather(*map(in_turn, items), return_exceptions=True):
-        if isinstance(result, BaseException):
-            raise result
-        results.append(result)
-    return results
+    return await together(map(in_turn, items))
 
 
 async def in_thread(call: Callable[[], T]) -> T:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from outrider.model.hostlist import natural
 from outrider.model.plan import Metric
 from outrider.model.records import Judgement
 from outrider.model.state import AttemptState, JobState, RunState
@@ -162,7 +163,7 @@ def _survey(title: str, trials: Sequence[Trial]) -> _Survey:
         if yardstick and yardstick.metric in trial.metrics:
             for host in trial.hosts:
                 values[host].append(trial.metrics[yardstick.metric])
-    hosts = sorted(values, key=text.natural)
+    hosts = sorted(values, key=natural)
     place = {host: index for index, host in enumerate(hosts)}
     pairs = [(place[t.hosts[0]], place[t.hosts[1]], t.job.index, t.bad) for t in trials if len(t.hosts) == 2]
     worth_a_map = len(pairs) >= (2 if len(hosts) <= MOST_HOSTS_IN_A_SPARSE_MAP else len(hosts))
