@@ -65,7 +65,10 @@ class Channel:
             pause = 0.5
             while not self._opened.is_set():
                 pause = await _back_off(pause)
-                await self._try("reach", self._open)
+                try:
+                    await self._try("reach", self._open)
+                except InputError as error:  # too late to refuse the run, which may have jobs elsewhere
+                    self._complain("reach", error)
             tasks.create_task(self._keep_polling())
             if self._lease is not None:
                 tasks.create_task(self._keep_renewing(self._lease))

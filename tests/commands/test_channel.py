@@ -1,0 +1,32 @@
+import asyncio
+
+from outrider.model.errors import InfraError, InputError
+from outrider.runner import channel
+
+
+class Session:
+    def __init__(self, *failures):
+        self.failures, self.polled = list(failures), asyncio.Event()
+
+    async def open(self, adopted):
+        if self.failures:
+            raise self.failures.pop(0)
+
+    async def poll(self):
+        self.polled.set()
+        return []
+
+
+def test_a_refusal_after_an_outage_does_not_end_a_run_that_has_begun(monkeypatch, caplog):
+    monkeypatch.setattr(channel, "_back_off", lambda pause: asyncio.sleep(0, pause))
+
+    async def serve_until_polled():
+        session = Session(InfraError("down"), InputError("renew your credentials"))
+        way = channel.Channel("c", session, None, list)
+        await way.open([])
+        tasks = [asyncio.create_task(each) for each in (way.serve(), session.polled.wait())]
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return session.polled.is_set()
+
+    assert asyncio.run(serve_until_polled())
+    assert "renew your credentials" in caplog.text
