@@ -9,6 +9,7 @@ import pytest
 
 from outrider.api.errors import JobFailed, NoCapacity
 from outrider.api.slots import slot
+from outrider.model.backend import Sighting
 from outrider.model.errors import InfraError, InputError
 from outrider.runner.reclaim import abandoned_jobs
 from tests.pools.helpers import held, ledger, line, python
@@ -133,6 +134,16 @@ class TestTracking:
         toy.fail("inspect", 5)
         self.wait_for(queue_timeout=0, time_limit=0)
         assert toy.calls("stop") == []
+
+    def test_a_job_that_is_still_ending_well_past_its_time_limit_is_the_infrastructures_fault(self, toy):
+        toy.config.write_text(toy.config.read_text() + 'stop_timeout = "200ms"\n')
+        toy.put("j")
+        with slot("p", size=1) as mine:
+            job = mine.track("toy", "j")
+            looks = iter([Sighting("j", "running")])
+            job._look = lambda: next(looks, Sighting("j", "ending"))
+            with pytest.raises(InfraError, match="stuck ending"):
+                job.wait(time_limit=0.02)
 
     def test_the_time_limit_is_the_jobs_fault(self, toy):
         toy.put("j")

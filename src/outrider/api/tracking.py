@@ -57,7 +57,8 @@ class TrackedJob:
         Raises `NoCapacity` if no machines came, `JobFailed` for its own faults, and `InfraError` for the platform's.
         """
         __tracebackhide__ = True
-        error = self._watch(_Limits(seconds(queue_timeout), seconds(time_limit)))
+        stop_timeout = self._quarry.scheduler.cluster.stop_timeout
+        error = self._watch(_Limits(seconds(queue_timeout), seconds(time_limit), stop_timeout))
         if error and not self._quarry.gone:
             try:
                 self.stop()
@@ -112,9 +113,10 @@ class TrackedJob:
 class _Limits:
     """The two clocks of a wait, in seconds since it began. Only a status just read can exceed one."""
 
-    def __init__(self, queue_timeout: float | None, time_limit: float | None) -> None:
+    def __init__(self, queue_timeout: float | None, time_limit: float | None, stop_timeout: float) -> None:
         self.queue_timeout = queue_timeout
         self.time_limit = time_limit
+        self._stop_timeout = stop_timeout
         self._placed = False
         self._started: float | None = None
 
@@ -123,8 +125,10 @@ class _Limits:
         if sighting.phase == "running" and self._started is None:
             self._started = now
         deadline = self._deadline()
-        if deadline is None or now < deadline or sighting.phase in ("ending", "gone"):
+        if deadline is None or now < deadline or sighting.phase == "gone":
             return None
+        if sighting.phase == "ending":  # it may yet have succeeded, but on a lost node it ends for ever
+            return InfraError(f"job {job} is stuck ending") if now > deadline + self._stop_timeout else None
         if self._placed:
             return JobFailed(f"job {job} ran past its time limit of {format_duration(self.time_limit or 0)}")
         why = f" ({sighting.reason})" if sighting.reason else ""
