@@ -1,4 +1,5 @@
 import asyncio
+import logging
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -142,3 +143,17 @@ def test_a_clock_that_is_set_back_does_not_hold_up_the_timers(tmp_path, monkeypa
         (tmp_path / "go").touch()
 
         assert run.wait(timeout=60).exit_code == 0
+
+
+def test_a_run_leaves_the_applications_logging_as_it_was():
+    logger = logging.getLogger("outrider")
+
+    outrider.run([Job("a", "true")])
+
+    assert (logger.level, logger.propagate, logger.handlers) == (logging.NOTSET, True, [])
+
+
+def test_a_missing_working_directory_is_named_as_the_reason(tmp_path):
+    reason = outrider.run([Job("a", "true", cwd="nope")])["a"].reason
+
+    assert f"could not start: the working directory {tmp_path}/nope does not exist" in reason

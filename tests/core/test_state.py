@@ -4,7 +4,8 @@ from typing import get_args
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outrider.model import names, records, state
+from outrider.model import facts, names, records, state
+from tests.core.bench import Bench, job
 
 
 def test_every_kind_of_record_has_a_meaning():
@@ -19,3 +20,12 @@ def test_any_job_name_gives_a_dns_label_and_a_plain_folder_name(text):
     assert len(attempt) <= 52
     assert re.fullmatch(r"[^./-][^/\s]*", folder)
     assert len(folder.encode()) <= 240
+
+
+def test_an_exit_record_that_names_no_node_adds_none():
+    bench = Bench(job("a"))
+    (attempt,) = bench.state.live.values()
+
+    bench.feed(facts.Gone(attempt.name, exits=(facts.NodeExit(stopped="lease"),)))
+
+    assert attempt.nodes == ()

@@ -39,6 +39,8 @@ def explain(job: Job, attempt: AttemptState, log: Path, rules: Sequence[Rule]) -
         return Judgement("unclear", "stall", "The job went silent, and was stopped.", evidence)
     if first and first.phase == "workspace" and finding.kind != "symptom":
         return Judgement("user", "workspace", "The workspace could not be prepared.", first.message)
+    if first and first.phase == "setup" and first.message and not job.setup:  # such as a missing `cwd`
+        return Judgement("user", "exit", f"The command could not start: {first.message}.", first.message)
     return _from_status(attempt, first, finding)
 
 

@@ -178,7 +178,7 @@ class RunState:
         job = self.jobs[attempt.job]
         attempt.exits = attempt.exits or fact.exits
         if len(attempt.nodes) < job.job.nodes:
-            by_rank = {record.rank: record.node for record in attempt.exits}
+            by_rank = {record.rank: record.node for record in attempt.exits if record.node}
             attempt.nodes = tuple(by_rank[rank] for rank in sorted(by_rank)) or attempt.nodes
         if attempt.ended is None:
             attempt.ended = self._in_order(attempt, fact.at)
