@@ -27,9 +27,10 @@ def judged(data):
         (gzip.compress(b"a\n") + gzip.compress(ECC), 2),
         (gzip.compress(ECC + b"\n" + FILLER * 50)[:-12], 1),
         (FILLER * 700 + ECC + b"\n" + FILLER * 700, 701),
+        (FILLER * 9 + ECC.replace(b"ECC", b"\x1b[1mECC\x1b[0m") + b"\n" + FILLER * 700, 10),
         (b"a\n" + b"INFO x " * 200_000 + ECC + b" y" * 600_000, 2),
     ],
-    ids=["colour", "crlf", "progress bar", "not utf-8", "gzip", "damaged gzip", "large", "huge line"],
+    ids=["colour", "crlf", "progress bar", "not utf-8", "gzip", "damaged gzip", "large", "large, colour", "huge line"],
 )
 def test_the_fault_is_found_on_its_line(data, line):
     judgement = judged(data)

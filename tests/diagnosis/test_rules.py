@@ -17,7 +17,7 @@ def winner_of(example):
 
 
 def candidates(text):
-    return [BOOK.signatures[pattern.owner] for pattern in BOOK.candidates(text.encode())]
+    return [BOOK.signatures[pattern.owner] for pattern in BOOK.candidates(blocks.Block(1, text.encode()))]
 
 
 @each_rule
@@ -42,6 +42,12 @@ def test_the_prefilter_finds_every_example_behind_a_prefix():
     for rule in BOOK.signatures:
         for line in rule.examples:
             assert rule in candidates(f"before\n3: {line}\r\nafter\n"), line
+
+
+def test_the_prefilter_sees_through_colour_codes():
+    for rule in BOOK.signatures:
+        for line in rule.examples:
+            assert rule in candidates("\x1b[1;31m\x1b[K".join(line)), line
 
 
 def test_every_pattern_that_earns_a_retry_has_a_word_to_sift_by():

@@ -57,8 +57,9 @@ def locate(evidence: str, blocks: Iterable[Block]) -> int | None:
     """The number of the first line that holds the evidence."""
     needle = quoted_part(evidence).encode()
     for block in blocks if needle else ():
-        if (offset := block.data.find(needle)) >= 0:
-            return block.line + block.data.count(b"\n", 0, offset)
+        data = block.data
+        if (offset := data.find(needle)) >= 0:
+            return block.line + data.count(b"\n", 0, offset)
     return None
 
 

@@ -10,6 +10,8 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 import re2
 
+from outrider.diagnosis import skeletons
+from outrider.diagnosis.blocks import Block
 from outrider.model.errors import InputError
 from outrider.model.plan import Rule, Verdict
 
@@ -84,8 +86,6 @@ class Rulebook:
         self._options = _options(ours=ours)
         self._patterns = [Pattern(owner, text) for owner, each in enumerate(signatures) for text in each.match]
         self._for_lines = self._compile(_MESSAGE_START if ours else "^", "$")
-        # In a block the lines still have their prefixes and line ends, so anchors must go. Words alone have none.
-        self._for_blocks = self._for_lines if ours else self._compile("(?:)", "(?:)")
 
     def first_match(self, line: str, before: str = "") -> Signature | None:
         if not (found := self._for_lines.Match(line.encode())):
@@ -101,8 +101,9 @@ class Rulebook:
     def named(self, cause: str) -> Signature:
         return next(each for each in self.signatures if each.cause == cause)
 
-    def candidates(self, data: bytes) -> list[Pattern]:
+    def candidates(self, block: Block) -> list[Pattern]:
         """The patterns that may match a line of a block. For ours, its words are enough."""
+        data = skeletons.of_text(block.raw) if self._ours else block.data
         found = self._for_blocks.Match(data, potential=self._ours) or ()
         return [self._patterns[index] for index in found]
 
@@ -111,6 +112,12 @@ class Rulebook:
         matches = (re2.search(text.encode(), data, self._options) for text in signature.match)
         start = next((found.start() for found in matches if found), 0)
         return len(data[:start].decode(errors="ignore"))
+
+    @functools.cached_property
+    def _for_blocks(self) -> Any:
+        if self._ours:
+            return _any_of([skeletons.of_pattern(each.text) for each in self._patterns], self._options)
+        return self._compile("(?:)", "(?:)")  # in a block the lines still have their prefixes, so anchors must go
 
     def _compile(self, start: str, end: str) -> Any:
         return _any_of([_with_anchors(each.text, start, end) for each in self._patterns], self._options)
