@@ -15,6 +15,8 @@ PEER = "RuntimeError: [gloo/transport/tcp/pair.cc:9] Connection closed by peer [
 HUB = "requests.exceptions.HTTPError: 503 Server Error: Service Unavailable for url: https://hub.example/m"
 DNS = "curl: (6) Could not resolve host: data.example.org"
 FABRIC = "n2:5:9 [0] NCCL WARN NET/IB : Got completion from peer 10.0.0.1<4> with error 12, opcode 0, len 0"
+OUT_OF_TIME = "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2025-01-02T03:04:05 DUE TO TIME LIMIT ***"
+NO_DAEMONS = "ORTE was unable to reliably start one or more daemons."
 STEPS = "step 1 loss 2.0\nstep 2 loss 1.9\nstep 3 loss 1.8"
 FROM = "\nThe above exception was the direct cause of the following exception:\n"
 DURING = "\nDuring handling of the above exception, another exception occurred:\n"
@@ -215,6 +217,20 @@ CASES = {
         "http-client-error",
         "WARNING: HTTP Error 404: Not Found",
         "ERROR: could not download https://files.example.org/a",
+    ),
+    "a fault that a stub server gives": (
+        "mocked-error",
+        failed_test("test_a", HUB, "responses.get(URL, status=503)\n        load()").replace("t.py", "test_a.py"),
+    ),
+    "a reason below its heading": ("network", raised("RuntimeError: the sync failed"), "curl: (28) too slow"),
+    "a fault that hangs the job": ("fabric-link", STEPS, FABRIC, OUT_OF_TIME),
+    "a fault, work, then the time limit": ("time-limit", FABRIC, STEPS, OUT_OF_TIME),
+    "a launcher that gives up": ("slurm-launch", NO_DAEMONS),
+    "a launcher that gives up after a mistake": ("not-found", "bash: orted: command not found", NO_DAEMONS),
+    "a missing GPU that the driver explains": (
+        "gpu-driver",
+        "Failed to initialize NVML: Unknown Error",
+        raised("AssertionError", "assert torch.cuda.is_available()"),
     ),
     "a small /dev/shm": ("shared-memory", "ncclSystemError: System call failed", "failed to extend /dev/shm/nccl-a"),
     "a dead link": ("fabric-link", "ncclSystemError: System call failed", FABRIC),

@@ -154,7 +154,7 @@ class Collector:
         if not text or speaker.is_scaffolding(text):
             if speaker.suite.test and speaker.suite.part in ("report", "failures"):
                 self.tests[source, speaker.suite.test].source.read(body)
-            if ".py" in body or "raise " in body:
+            if ".py" in body or "raise " in body or "assert " in body:
                 speaker.frames.append(body[:_LONG_LINE])
             return
         if len(text) > _LONG_LINE and not shapes.EXCEPTION.match(text):

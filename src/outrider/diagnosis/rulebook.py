@@ -27,6 +27,7 @@ Kind = Literal[
     # The infrastructure's:
     "hard",  # programs do not get over it
     "transient",  # programs often do
+    "presumed",  # a tool gave up, as it does after a fault; a mistake just before it would explain that too
     # Either's:
     "symptom",
     # Nobody's:
@@ -37,8 +38,9 @@ Kind = Literal[
     "configured",
 ]
 
-_VERDICTS: dict[Kind, Verdict] = {"hard": "infra", "transient": "infra", "symptom": "unclear"}
-_PRECEDENCE: dict[Kind, int] = {"hard": 1, "transient": 2, "symptom": 3, "vague": 4, "recovery": 5, "progress": 6}
+_VERDICTS: dict[Kind, Verdict] = {"hard": "infra", "transient": "infra", "presumed": "infra", "symptom": "unclear"}
+_LATER_KINDS: tuple[Kind, ...] = ("hard", "transient", "presumed", "symptom", "vague", "recovery", "progress")
+_PRECEDENCE = {kind: place for place, kind in enumerate(_LATER_KINDS, 1)}
 _MESSAGE_START = r"(?:^|\] ?|\| )"
 
 # An anchor, or else an escape or a character class, in which `^` and `$` are no anchors.

@@ -1,4 +1,4 @@
-"""Tell an error that a test made up from one that happened: its message stands in the test's own source or name."""
+"""Tell an error that a test made up from one that happened: the test's own source or name spells it out."""
 
 import re
 from collections import deque
@@ -7,6 +7,10 @@ _TEST_FILE = re.compile(r"(?:^|[/\\])(?:test_\w+|\w+_test|conftest)\.py$")
 _BEFORE_SOURCE = re.compile(r'\s*File "([^"]+)", line \d+|(\S+):\d+: in \S+$')
 _AFTER_SOURCE = re.compile(r"(\S+):\d+:(?: \w+)?$")  # pytest's long style names the file last
 _MESSAGE = re.compile(r"(\w{0,60}(?:Error|Exception|Timeout)): (?:\[Errno -?\d+\] )?(.{12,})")
+_FAKES_A_FAULT = re.compile(
+    r"\b(?:responses|requests_mock|httpx_mock|respx|httpretty)\.\w+\(.*(?:status\w*=(?:5\d\d|429)|Error|Timeout)"
+    r"|\.add_client_error\("
+)
 _MAX_LINES = 200
 _MAX_LINE = 500
 
@@ -31,6 +35,8 @@ class OwnSource:
             (self._lines if self._in_test_file else self._unplaced).append(line)
 
     def spells_out(self, error: str, test_name: str) -> bool:
+        if any(_FAKES_A_FAULT.search(line) for line in self._lines):
+            return True
         message = _MESSAGE.search(error, 0, _MAX_LINE)
         if message is None:
             return False

@@ -7,7 +7,8 @@ from outrider.diagnosis.clues import Clue, Collector
 from outrider.diagnosis.rulebook import Kind
 
 _ERRORS: tuple[Kind, ...] = ("firm", "bug", "plain", "follow-on", "vague")  # most telling first
-_FAULTS: tuple[Kind, ...] = ("hard", "transient")
+_FAULTS: tuple[Kind, ...] = ("hard", "transient", "presumed")
+_UNSPECIFIC = ("error", "exception", "not-loaded")  # causes that name no mistake
 
 _OWN_STEPS = 2  # lines of progress that show that the same process went on
 _ANY_STEPS = 50  # and that the job did, though its other ranks may run on for a while after one has died
@@ -108,15 +109,20 @@ def _gave_up(fault: Clue, errors: Sequence[Clue]) -> bool:
 def _outweighs(error: Clue, fault: Clue, errors: Sequence[Clue]) -> bool:
     if error.kind == "vague" or error.soft:
         return False
+    if fault.kind == "presumed" and error.position < fault.position and _gives_reason(error, fault):
+        return True
     if error.chain == fault.chain:
         met_while_handling_a_bug = error.kind == "bug" and error.position < fault.position and error.raised
         return error.kind == "firm" or (met_while_handling_a_bug and not shapes.LOOK_UP.search(error.text))
     if error.position < fault.position:
-        if _went_on(error, fault, _OWN_STEPS) or (_is_grumble(error) and not fault.soft):
+        only_announces = _is_grumble(error) or _is_heading(error, fault)
+        if _went_on(error, fault, _OWN_STEPS) or (only_announces and not fault.soft):
             return False
-        return fault.soft or fault.kind == "transient" or error.kind in ("firm", "bug")
+        return fault.soft or fault.kind != "hard" or error.kind in ("firm", "bug")
     if (fault.soft and not _gave_up(fault, errors)) or _went_on(fault, error):
         return True
+    if error.signature.cause == "time-limit" and not fault.soft and fault.chatter == error.chatter:
+        return False  # the fault hung the job
     if fault.kind == "hard":
         return not fault.raised and error.kind in ("firm", "bug")
     if error.kind == "plain" and error.chatter == fault.chatter and shapes.is_last_try(fault.text):
@@ -126,6 +132,16 @@ def _outweighs(error: Clue, fault: Clue, errors: Sequence[Clue]) -> bool:
         other.kind in ("follow-on", "vague") and other.position > fault.position and _is_near(fault, other)
         for other in errors
     )
+
+
+def _is_heading(error: Clue, fault: Clue) -> bool:
+    """An exception that only says that a step failed may give its reason on the next line."""
+    says_little = error.kind == "follow-on" and error.signature.cause in _UNSPECIFIC
+    return says_little and error.speaker is fault.speaker and fault.line - error.line == 1
+
+
+def _gives_reason(error: Clue, failure: Clue) -> bool:
+    return error.signature.cause not in _UNSPECIFIC and failure.chatter - error.chatter <= _NEAR
 
 
 def _is_near(fault: Clue, error: Clue) -> bool:
