@@ -17,6 +17,8 @@ DNS = "curl: (6) Could not resolve host: data.example.org"
 FABRIC = "n2:5:9 [0] NCCL WARN NET/IB : Got completion from peer 10.0.0.1<4> with error 12, opcode 0, len 0"
 OUT_OF_TIME = "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2025-01-02T03:04:05 DUE TO TIME LIMIT ***"
 NO_DAEMONS = "ORTE was unable to reliably start one or more daemons."
+NO_DRIVER = "NVIDIA-SMI has failed because it couldn't communicate with the NVIDIA driver."
+BAR = "Epoch 3:  40%|####  | 40/100 [00:10<00:15, 4.0it/s]"
 STEPS = "step 1 loss 2.0\nstep 2 loss 1.9\nstep 3 loss 1.8"
 FROM = "\nThe above exception was the direct cause of the following exception:\n"
 DURING = "\nDuring handling of the above exception, another exception occurred:\n"
@@ -232,6 +234,16 @@ CASES = {
         "Failed to initialize NVML: Unknown Error",
         raised("AssertionError", "assert torch.cuda.is_available()"),
     ),
+    "no driver, then an error on the CPU": ("not-found", NO_DRIVER, raised("ModuleNotFoundError: No module named 'a'")),
+    "no driver, then an error on the GPU": ("gpu-driver", NO_DRIVER, raised("RuntimeError: cuDNN is not usable")),
+    "a spare port that is down": ("exception", "Physical state: Disabled", raised("RuntimeError: odd batch")),
+    "a fault, then the same progress bar": ("http-server-error", BAR, raised(HUB), BAR, BAR),
+    "a fault, then a tracker's summary": ("http-server-error", raised(HUB), "wandb:  epoch 3", "wandb:   loss 0.2"),
+    "a fault in a Go test": (
+        "network",
+        "--- FAIL: TestPut (3s)",
+        "    a_test.go:4: dial tcp 10.0.0.1:443: i/o timeout",
+    ),
     "a small /dev/shm": ("shared-memory", "ncclSystemError: System call failed", "failed to extend /dev/shm/nccl-a"),
     "a dead link": ("fabric-link", "ncclSystemError: System call failed", FABRIC),
     "an errno inside a longer word": ("not-found", "FileNotFoundError"),
@@ -247,7 +259,17 @@ def test_the_cause_is_found(case):
 
 @pytest.mark.parametrize(
     "prefix",
-    ["[rank3]: ", " 12: ", "[default0]:", "[1,5]<stderr>:", "(Actor pid=7, ip=10.0.0.1) ", "2025-01-02T03:04:05.6Z "],
+    [
+        "[rank3]: ",
+        " 12: ",
+        "[default0]:",
+        "[1,5]<stderr>:",
+        "(Actor pid=7, ip=10.0.0.1) ",
+        "2025-01-02T03:04:05.6Z ",
+        "(worker1, rank=1, pid=7) ",
+        'Step #2 - "fit": ',
+        "[2025-01-02, 03:04:05 UTC] {pod_manager.py:7} INFO - [base] ",
+    ],
 )
 def test_a_prefix_changes_nothing(prefix):
     for case, (cause, *parts) in CASES.items():

@@ -21,6 +21,7 @@ class Speaker:
 
     suite: Suite = field(default_factory=Suite)
     steps: int = 0  # lines of progress so far
+    counter: str | None = None  # where its progress bar stands
     chatter: int = 0  # other lines that say nothing of a failure
     recovered: int = -1  # the position of its latest recovery
     chain: object = None  # shared by the lines of one exception, its causes and its details
@@ -75,6 +76,12 @@ class Speaker:
     def begin_chain(self) -> None:
         self.chain = object()
         self.chain_open = self.aside = self.warned = self.retrying = self.asserting = False
+
+    def advances(self, text: str) -> bool:
+        """A progress bar is drawn once more as the program dies, and that is no step."""
+        found = shapes.COUNTER.search(text)
+        before, self.counter = self.counter, found[0] if found else None
+        return self.counter is None or self.counter != before
 
     def remark(self, text: str, announces_retry: bool) -> None:
         """Count a line as chatter, unless it says "retrying", and so speaks of the error just before it."""
@@ -208,8 +215,9 @@ class Collector:
     def _note(self, source: str, signature: Signature, number: int, line: str, text: str) -> None:
         speaker, position = self._speakers[source], next(self._counter)
         if signature.kind == "progress":
-            speaker.steps += 1
-            self.all_steps += 1
+            advanced = speaker.advances(text)
+            speaker.steps += advanced
+            self.all_steps += advanced
         elif signature.kind == "recovery":
             speaker.recovered = position
         elif signature.cause == "exit" and not self._left_no_traceback(speaker.previous):

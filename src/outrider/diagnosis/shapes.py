@@ -9,12 +9,16 @@ _PREFIX = re.compile(
     r"""
       \[?\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:?\d\d)?\]?(?:\ std(?:out|err)\ [FP])?(?:\ |$)  # CI, kubectl
     | \[?(?:\d{4}-\d\d-\d\d\ |[A-Z][a-z]{2}\ [\ \d]\d\ )?\d\d:\d\d:\d\d(?:[.,]\d+)?\]?(?:\ |$)  # Jenkins, syslog
+    | (?:\[\d{4}-[^]]{1,30}\]\ )?\{(?:subprocess|pod_manager|logging_mixin|ssh|docker)\.py:\d+\}   # Airflow relays
+      \ (?:INFO|WARNING)\ -(?:\ \[base\])?(?:\ |$)
+    | Step\ \#\d+(?:\ -\ "[^"]{1,80}")?:(?:\ |$)                                             # Cloud Build
     | \#\d+\ \d+\.\d+\ | \#\#\[error\] | ::error::                                           # BuildKit, GitHub
     | (?P<source>
           \[(?:rank|default|worker|node|task|gw)?[ _-]?\d{1,6}\](?::|(?=\ ))       # torchrun, xdist
         | \ {0,4}\d{1,6}:(?=\ |$)                                                  # srun --label
         | \[\d+,\d+\](?:\[[^]]{1,80}\])?(?=<std)                                   # mpirun --tag-output
         | \((?:raylet|[\w.<>]{1,80}\ pid=)[^)]{0,60}\)                                # Ray, vLLM
+        | \([\w.-]{1,80},\ (?:rank=\d+,\ )?pid=[^)]{0,60}\)                           # SkyPilot
         | \[pod/[^]]{1,200}\]                                                      # kubectl --prefix
         | (?:\d+\.\d+\.\d+\.|[\w.-]{0,30}(?:node|gpu|worker|host|rank|ip-)[\w.-]{0,30})\d+:(?=\ |$)  # pdsh
         | [a-z][\w.-]{0,60}[-_]\d+\ +\|                                            # docker compose
@@ -87,6 +91,8 @@ ASIDE = re.compile(r"\s*(?:Exception ignored (?:in|on)|Error in atexit|--- Loggi
 THREAD = re.compile(r"\s*Exception in thread (?!\"main\")")
 # Libraries raise and catch these as they look for something, and then turn to the network.
 LOOK_UP = re.compile(r"(?:Key|Attribute|Index|Value)Error|unexpected keyword argument 'buffering'")
+ABOUT_DEVICES = re.compile(r"cuda|gpu|device|driver|\bnv|nccl|cudnn|cublas|\bhip|rocm|triton|accel", re.IGNORECASE)
+COUNTER = re.compile(r"\| \d{1,12}/\d{1,12} ")  # of a progress bar
 FAILED_RANK = re.compile(r"\s*rank +: (\d+) \(local_rank")
 LIST_ITEM = re.compile(r"\s*(?:[-*•]|\(?\d\)|\d\.)\s")
 

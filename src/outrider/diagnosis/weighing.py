@@ -124,7 +124,7 @@ def _outweighs(error: Clue, fault: Clue, errors: Sequence[Clue]) -> bool:
     if error.signature.cause == "time-limit" and not fault.soft and fault.chatter == error.chatter:
         return False  # the fault hung the job
     if fault.kind == "hard":
-        return not fault.raised and error.kind in ("firm", "bug")
+        return not fault.raised and (error.kind in ("firm", "bug") or _ran_without_gpu(fault, error))
     if error.kind == "plain" and error.chatter == fault.chatter and shapes.is_last_try(fault.text):
         return False
     # What a failed download leaves missing is missed at once, and then by every later step.
@@ -134,10 +134,17 @@ def _outweighs(error: Clue, fault: Clue, errors: Sequence[Clue]) -> bool:
     )
 
 
+def _ran_without_gpu(fault: Clue, error: Clue) -> bool:
+    """Many programs look for a driver, complain, and then fail on the CPU for a reason of their own."""
+    names_mistake = error.raised and (error.kind == "plain" or error.signature.cause not in _UNSPECIFIC)
+    return fault.signature.cause == "gpu-driver" and names_mistake and not shapes.ABOUT_DEVICES.search(error.text)
+
+
 def _is_heading(error: Clue, fault: Clue) -> bool:
-    """An exception that only says that a step failed may give its reason on the next line."""
+    """An exception that only says that a step failed may give its reason just below."""
     says_little = error.kind == "follow-on" and error.signature.cause in _UNSPECIFIC
-    return says_little and error.speaker is fault.speaker and fault.line - error.line == 1
+    reach = _NEAR + 1 if error.text.endswith(":") else 1
+    return says_little and error.speaker is fault.speaker and fault.line - error.line <= reach
 
 
 def _gives_reason(error: Clue, failure: Clue) -> bool:
