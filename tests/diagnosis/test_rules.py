@@ -55,6 +55,11 @@ def test_every_pattern_that_earns_a_retry_has_a_word_to_sift_by():
     assert [rule.cause for rule in candidates("") if rule.verdict != "user"] == []
 
 
+def test_no_hard_fault_is_sifted_by_words_that_healthy_logs_are_full_of():
+    healthy = "step 7 | loss 2.1 | lr 3e-4\nNCCL INFO Channel 00 : 0 -> 1 via NET/IB/1\nWARNING: error 503, retrying"
+    assert [rule.cause for rule in candidates(healthy) if rule.kind == "hard"] == []
+
+
 def test_only_hard_faults_blame_a_node():
     assert {rule.kind for rule in BOOK.signatures if rule.blames_node} == {"hard"}
 

@@ -91,7 +91,7 @@ ASIDE = re.compile(r"\s*(?:Exception ignored (?:in|on)|Error in atexit|--- Loggi
 THREAD = re.compile(r"\s*Exception in thread (?!\"main\")")
 # Libraries raise and catch these as they look for something, and then turn to the network.
 LOOK_UP = re.compile(r"(?:Key|Attribute|Index|Value)Error|unexpected keyword argument 'buffering'")
-ABOUT_DEVICES = re.compile(r"cuda|gpu|device|driver|\bnv|nccl|cudnn|cublas|\bhip|rocm|triton|accel", re.IGNORECASE)
+ABOUT_DEVICES = re.compile(r"cuda|gpu|device|driver|nvidia|nvml|nccl|cudnn|blas|\bhip|rocm|triton|accel", re.IGNORECASE)
 COUNTER = re.compile(r"\| \d{1,12}/\d{1,12} ")  # of a progress bar
 FAILED_RANK = re.compile(r"\s*rank +: (\d+) \(local_rank")
 LIST_ITEM = re.compile(r"\s*(?:[-*•]|\(?\d\)|\d\.)\s")

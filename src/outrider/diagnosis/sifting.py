@@ -15,8 +15,7 @@ Numbered = tuple[int, Block]
 
 def worth_reading(blocks: Iterable[Block], books: Sequence[Rulebook]) -> list[Numbered]:
     tail: deque[Numbered] = deque()
-    first: dict[Pattern, list[Numbered]] = defaultdict(list)
-    last: dict[Pattern, deque[Numbered]] = defaultdict(lambda: deque(maxlen=_BLOCKS_AT_EACH_END))
+    by_pattern: dict[Pattern, list[Numbered]] = defaultdict(list)
     for newest in enumerate(blocks):
         tail.append(newest)
         if len(tail) <= _TAIL:
@@ -24,6 +23,8 @@ def worth_reading(blocks: Iterable[Block], books: Sequence[Rulebook]) -> list[Nu
         numbered = tail.popleft()
         for book in books:
             for pattern in book.candidates(numbered[1]):
-                (first if len(first[pattern]) < _BLOCKS_AT_EACH_END else last)[pattern].append(numbered)
-    kept = dict(itertools.chain(*first.values(), *last.values(), tail))
-    return sorted(kept.items())
+                kept = by_pattern[pattern]
+                if len(kept) == 2 * _BLOCKS_AT_EACH_END:
+                    del kept[_BLOCKS_AT_EACH_END]
+                kept.append(numbered)
+    return sorted(dict(itertools.chain(*by_pattern.values(), tail)).items())
