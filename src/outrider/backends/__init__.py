@@ -33,11 +33,7 @@ def load_backend(cluster: Cluster, environ: Mapping[str, str]) -> Backend:
         else:
             kind = _plugged_in(name)
     except ModuleNotFoundError as error:
-        fix = (
-            f"install Outrider with its `{name}` extra: pip install '.[{name}]' in its clone"
-            if name in _BUILT_IN
-            else "install it"
-        )
+        fix = f"run `pip install '.[{name}]'` in Outrider's clone" if name in _BUILT_IN else "install it"
         raise InputError(f"the {name} back end needs the package `{error.name}`; {fix}") from error
     return kind(cluster, environ)
 
