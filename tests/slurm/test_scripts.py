@@ -123,7 +123,7 @@ def test_the_agent_of_a_plain_job_imports_none_of_the_slow_modules(run_batch, tm
 
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "outrider_node.agent" in imported
-    assert imported.isdisjoint({"dataclasses", "json", "pathlib", "re", "socket", "subprocess", "typing"})
+    assert imported.isdisjoint({"collections", "enum", "json", "re", "socket", "subprocess", "threading", "typing"})
 
 
 def test_a_cluster_without_pyxis_gets_advice(driver, run_batch, tmp_path):

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-import signal
 import sys
 import time
-from contextlib import suppress
 
 from . import environment, findings
 from .files import win_claim
 from .gang import Gang
+from .lean import signal, suppress
 from .output import Output, Relay
 from .processes import Family, arguments_for, exit_status
 from .watch import KILL_WAIT, SAVE_WAIT, Watch

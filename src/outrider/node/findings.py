@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
 
 from . import quickjson
+from .lean import suppress
 from .processes import read_proc
 
 TYPE_CHECKING = False

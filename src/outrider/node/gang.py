@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import time
-from contextlib import suppress
 
 from .board import FAILED
 from .files import read_json, write_json
+from .lean import suppress
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import os
-import select
-import threading
 import time
-from contextlib import suppress
 
 from .files import write_all
+from .lean import Lock, suppress
 
 _TAIL_BYTES = 8192
 _LONGEST_LINE = 1 << 16
@@ -35,9 +33,11 @@ class Relay(Output):
     """Children write to a pipe, so that we see their activity, keep their last words, and pass on whole lines."""
 
     # One write at a time, since messages to the runner may share the log's stream.
-    writing = threading.Lock()
+    writing = Lock()
 
     def __init__(self, log: int) -> None:
+        import threading
+
         self._log = log
         self._source, sink = os.pipe()
         super().__init__(sink)
@@ -52,6 +52,8 @@ class Relay(Output):
         self._thread.join(30)
 
     def _pump(self) -> None:
+        import select
+
         pending = b""
         readable = select.poll()
         readable.register(self._source, select.POLLIN)

@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
-import functools
 import os
-import signal
 import time
-from contextlib import suppress
 
 from .files import read_all
+from .lean import signal, suppress
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Mapping, Sequence
+    from collections.abc import Mapping, Sequence
 
 # In the environment of every process of a job, as "ATTEMPT/MEMBER".
 MARK_VARIABLE = "OUTRIDER_LAUNCH"
 
 _PIDS_CANNOT_WRAP_WITHIN = 1.0  # seconds
 
+_shells: dict[str, tuple[str, ...]] = {}  # by search path
+
 
 def arguments_for(command: str | Sequence[str], search_path: str) -> list[str]:
-    return [*_shell(search_path), command] if isinstance(command, str) else list(command)
+    if not isinstance(command, str):
+        return list(command)
+    if search_path not in _shells:
+        _shells[search_path] = _shell(search_path)
+    return [*_shells[search_path], command]
 
 
-@functools.lru_cache(maxsize=16)
 def _shell(search_path: str) -> tuple[str, ...]:
     for folder in [*search_path.split(os.pathsep), "/bin"]:
         bash = os.path.join(folder, "bash")
@@ -61,9 +64,13 @@ class Family:
 
     def _listed_members(self) -> list[int]:
         mark = f"{MARK_VARIABLE}={self._mark}\0".encode()
+        candidates = self._candidates()
+        # Usually nothing is left, which half the reads can show.
+        if not any(_session_of(pid) in self._groups or mark in read_proc(pid, "environ") for pid in candidates):
+            return []
         found: list[int] = []
         children: dict[int, list[int]] = {}
-        for pid in self._candidates():
+        for pid in candidates:
             fields = read_proc(pid, "stat").rpartition(b")")[2].split()
             if not fields or fields[0] in (b"Z", b"X"):
                 continue
@@ -108,7 +115,7 @@ class Family:
             # A look reads all of /proc, so where that is slow, many agents that stop together must look less often.
             time.sleep(min(max(0.05, 10 * (now - asked)), until - now))
 
-    def _candidates(self) -> Iterable[int]:
+    def _candidates(self) -> list[int]:
         # Reading all of /proc would cost a short job more than the job itself, and its pids are the newest few.
         if time.monotonic() - self._founded < _PIDS_CANNOT_WRAP_WITHIN:
             with suppress(ValueError, IndexError):
@@ -134,6 +141,13 @@ def read_proc(pid: int | str, name: str) -> bytes:
 def _is_process(pid: int) -> bool:
     """Threads draw from the same numbers, and signalling one would reach its process twice."""
     return f"\nTgid:\t{pid}\n".encode() in read_proc(pid, "status")
+
+
+def _session_of(pid: int) -> int | None:
+    try:
+        return os.getsid(pid)
+    except OSError:
+        return None
 
 
 def _handles(pid: int, number: int) -> bool:

@@ -5,7 +5,7 @@ That code is private to CPython, so wherever it is missing, differs or finds fau
 
 from __future__ import annotations
 
-from contextlib import suppress
+from .lean import suppress
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import signal
-import threading
-from contextlib import suppress
-
+from .lean import Lock, signal, start_new_thread, suppress
 from .watch import TICK
 
 TYPE_CHECKING = False
@@ -15,7 +12,7 @@ if TYPE_CHECKING:
 
 def serve(agent: Agent) -> int:
     """Call from the main thread. Returns the status to exit with."""
-    asleep = threading.Lock()  # released to wake the ticks; an Event could deadlock in a signal handler
+    asleep = Lock()  # released to wake the ticks; an Event could deadlock in a signal handler
     asleep.acquire()
 
     def note_sigterm(*_: object) -> None:
@@ -41,5 +38,5 @@ def serve(agent: Agent) -> int:
     for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP):
         signal.signal(number, pass_to_script)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # Ray starts us with SIGINT blocked, and the job would inherit that
-    threading.Thread(target=keep_ticking, daemon=True).start()
+    start_new_thread(keep_ticking, ())
     return agent.run()

@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 import os
 import time
-from contextlib import suppress
 
 from . import quickjson
 from .agent import Agent
 from .board import FAILED, FolderBoard
 from .launch import Launch, Place
+from .lean import suppress
 from .outbox import FolderOutbox
 from .serve import serve
 from .spawning import by_fork

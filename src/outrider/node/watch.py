@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import os
-import signal
-import threading
 import time
-from contextlib import suppress
 
 from . import findings
 from .board import FAILED
 from .files import read_json, write_json
+from .lean import RLock, signal, start_new_thread, suppress
 from .lease import Lease
 from .notice import build_notice, merge_notices
 
@@ -37,7 +35,7 @@ class Watch:
     def __init__(self, launch: Launch, place: Place, family: Family, output: Output, notice_file: str) -> None:
         self._launch, self._place, self._family, self._output = launch, place, family, output
         self._notice_file = notice_file
-        self._lock = threading.RLock()
+        self._lock = RLock()
         self._checks: list[tuple[float, float, Callable[[], None]]] = []  # due, interval, check
 
         self.nodes_by_rank = [place.node if rank == place.rank else "" for rank in range(launch.nodes)]
@@ -230,7 +228,7 @@ class Watch:
         if time.monotonic() - self._quiet_since > self._launch.stall_timeout:
             self._quiet_since, self.stopped = None, "stall"
             environ = {**self._place.environ, **self._launch.env}
-            threading.Thread(target=self._end_stall, args=(environ,), daemon=True).start()
+            start_new_thread(self._end_stall, (environ,))
 
     def _end_stall(self, environ: Mapping[str, str]) -> None:
         stacks = os.path.join(self._launch.output_dir, f"stacks-{self._place.rank}.txt")
