@@ -1,15 +1,19 @@
 """Everything that a user sees of a run: a journal in; terminal, JSON, JUnit, Markdown and HTML out."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from outrider.model.state import RunState
+
+if TYPE_CHECKING:
+    from outrider.reports.digest import Digest
 
 RESULTS_FILE = "results.json"
 JUNIT_FILE = "junit.xml"
 PAGE_FILE = "report.html"
 
 
-def write_all(state: RunState, folder: Path) -> None:
+def write_all(state: RunState, folder: Path) -> "Digest":
     """Write the run's report files, each of them atomically. The run need not be over."""
     # Imported here so that a run's first job does not wait for them.
     from outrider.reports import files, junit, page, results, suites
@@ -20,3 +24,4 @@ def write_all(state: RunState, folder: Path) -> None:
     files.replace(folder / RESULTS_FILE, results.render(digest))
     files.replace(folder / JUNIT_FILE, junit.render(digest, own_suites, folder))
     files.replace(folder / PAGE_FILE, page.render(digest, folder))
+    return digest

@@ -24,8 +24,9 @@ _LIST_NUMBER = re.compile(r"^(\d+)([.)](?: |$))")
 _BACKTICKS = re.compile("`+")
 
 
-def render(state: RunState, folder: Path, baseline: Baseline | None = None) -> str:
-    digest = Digest(state, suites.read(state, folder))
+def render(state: RunState, folder: Path, baseline: Baseline | None = None, digest: Digest | None = None) -> str:
+    """`digest` is that of `state`, where one is at hand."""
+    digest = digest or Digest(state, suites.read(state, folder))
     blocks = [f"## {_MARKS[digest.tone]} {_escape(state.plan.name)}: {_escape(digest.headline)}", _overview(digest)]
     blocks += _bullets("Nodes", [*map(str, digest.findings), *digest.faulty_nodes])
     if baseline:
