@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 MARK_VARIABLE = "OUTRIDER_LAUNCH"
 
 _PIDS_CANNOT_WRAP_WITHIN = 1.0  # seconds
+_HAS_PROC = os.path.exists("/proc/self/stat")
 
 _shells: dict[str, tuple[str, ...]] = {}  # by search path
 
@@ -57,7 +58,7 @@ class Family:
 
     def members(self) -> list[int]:
         """Live pids. Where /proc cannot be read, the process groups instead, as negative numbers."""
-        if self._groups and os.path.exists("/proc/self/stat"):
+        if self._groups and _HAS_PROC:
             with suppress(OSError):  # such as running out of descriptors
                 return self._listed_members()
         return [-group for group in self._groups if _send(-group, 0)]
@@ -66,21 +67,27 @@ class Family:
         mark = f"{MARK_VARIABLE}={self._mark}\0".encode()
         candidates = self._candidates()
         # Usually nothing is left, which half the reads can show.
-        if not any(_session_of(pid) in self._groups or mark in read_proc(pid, "environ") for pid in candidates):
+        if not any(self._is_ours(pid, mark) for pid in candidates):
             return []
         found: list[int] = []
         children: dict[int, list[int]] = {}
         for pid in candidates:
             fields = read_proc(pid, "stat").rpartition(b")")[2].split()
-            if not fields or fields[0] in (b"Z", b"X"):
+            if not fields or fields[0] in (b"Z", b"X") or (isinstance(candidates, range) and not _is_process(pid)):
                 continue
-            if int(fields[3]) in self._groups or mark in read_proc(pid, "environ"):
+            if self._is_ours(pid, mark):
                 found.append(pid)
             else:
                 children.setdefault(int(fields[1]), []).append(pid)
         for pid in found:  # grows as it goes: descendants that also cleared their environment
             found.extend(children.pop(pid, ()))
         return found
+
+    def _is_ours(self, pid: int, mark: bytes) -> bool:
+        try:
+            return os.getsid(pid) in self._groups or mark in read_proc(pid, "environ")
+        except OSError:
+            return False
 
     def send(self, number: int) -> bool:
         """Whether anything was there to receive it."""
@@ -115,13 +122,13 @@ class Family:
             # A look reads all of /proc, so where that is slow, many agents that stop together must look less often.
             time.sleep(min(max(0.05, 10 * (now - asked)), until - now))
 
-    def _candidates(self) -> list[int]:
+    def _candidates(self) -> Sequence[int]:
         # Reading all of /proc would cost a short job more than the job itself, and its pids are the newest few.
         if time.monotonic() - self._founded < _PIDS_CANNOT_WRAP_WITHIN:
             with suppress(ValueError, IndexError):
                 newest = int(read_proc("", "loadavg").split()[-1])
                 if 0 <= newest - self._groups[0] < 64:
-                    return [pid for pid in range(self._groups[0], newest + 1) if _is_process(pid)]
+                    return range(self._groups[0], newest + 1)
                 if newest > self._groups[0]:  # many jobs are starting on this node
                     return [pid for pid in all_pids() if pid >= self._groups[0]]
         return all_pids()
@@ -141,13 +148,6 @@ def read_proc(pid: int | str, name: str) -> bytes:
 def _is_process(pid: int) -> bool:
     """Threads draw from the same numbers, and signalling one would reach its process twice."""
     return f"\nTgid:\t{pid}\n".encode() in read_proc(pid, "status")
-
-
-def _session_of(pid: int) -> int | None:
-    try:
-        return os.getsid(pid)
-    except OSError:
-        return None
 
 
 def _handles(pid: int, number: int) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from operator import attrgetter
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -19,6 +20,8 @@ _FROM_JOB = (
     *("command", "script", "setup", "preflight", "done_when", "env", "cwd", "image", "nodes", "tasks", "gpus"),
     *("stall_timeout", "resumable", "notice_before", "notice_signal"),
 )
+_DEFAULTS = dict(vars(Launch))
+_values_from_job = attrgetter(*_FROM_JOB)
 
 
 def launch_for(
@@ -31,7 +34,7 @@ def launch_for(
     job = attempt.job
     checkpoints = os.path.join(home or job_folder, job.checkpoint_dir) if job.checkpoint_dir else None
     fields = {
-        **{name: getattr(job, name) for name in _FROM_JOB},
+        **dict(zip(_FROM_JOB, _values_from_job(job), strict=True)),
         "name": attempt.name,
         "job": job.name,
         "number": attempt.number,
@@ -46,7 +49,7 @@ def launch_for(
         "lease": run.lease,
         **more,
     }
-    return {name: value for name, value in fields.items() if value != getattr(Launch, name, None)}
+    return {name: value for name, value in fields.items() if value != _DEFAULTS.get(name)}
 
 
 def stored_job_folder(storage: str, attempt: Attempt, run: RunContext) -> str:
